@@ -1,0 +1,31 @@
+"""Settings that the tests and the docstring examples share."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import rlcontrol as rl
+
+
+@pytest.fixture(autouse=True)
+def _example_names(doctest_namespace):
+    doctest_namespace.update(jax=jax, jnp=jnp, np=np, rl=rl)
+
+
+@pytest.fixture(params=["float32", "float64"])
+def dtype(request):
+    """Run the test in both precisions."""
+    with jax.enable_x64(request.param == "float64"):
+        yield np.dtype(request.param)
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64(True):
+        yield
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
+        pytest.skip("needs a GPU")

@@ -1,0 +1,42 @@
+"""Decisions under uncertainty on JAX: a model, an objective, and a verb that takes both."""
+
+from rlcontrol import problems
+from rlcontrol.core.checks import ConvergenceError
+from rlcontrol.core.memory import TooLargeError
+from rlcontrol.learning.fit import Fit
+from rlcontrol.learning.rates import ByVisits
+from rlcontrol.learning.returns import lambda_returns
+from rlcontrol.learning.td import td_lambda
+from rlcontrol.models.base import stack
+from rlcontrol.models.dense import MDP
+from rlcontrol.models.time_varying import TimeVarying
+from rlcontrol.objectives import Discounted, FiniteHorizon
+from rlcontrol.planning.methods import PolicyIteration, ValueIteration
+from rlcontrol.planning.solution import Solution
+from rlcontrol.planning.verbs import evaluate, q_values, solve
+from rlcontrol.policies import MemoryPolicy
+from rlcontrol.sampling.rollouts import Episodes, simulate
+
+__all__ = [
+    "MDP",
+    "ByVisits",
+    "ConvergenceError",
+    "Discounted",
+    "Episodes",
+    "FiniteHorizon",
+    "Fit",
+    "MemoryPolicy",
+    "PolicyIteration",
+    "Solution",
+    "TimeVarying",
+    "TooLargeError",
+    "ValueIteration",
+    "evaluate",
+    "lambda_returns",
+    "problems",
+    "q_values",
+    "simulate",
+    "solve",
+    "stack",
+    "td_lambda",
+]

@@ -1,0 +1,91 @@
+"""What `jax.vmap` does to a loop.
+
+Left alone, `vmap` moves the batch inside the loop, so each step streams every member through
+memory. A CPU is several times faster when it finishes one member, in cache, before the next.
+"""
+
+import math
+from collections.abc import Callable
+from typing import TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax.custom_batching import custom_vmap
+from jaxtyping import Array, PyTree
+
+from rlcontrol.core.arithmetic import on_cpu
+from rlcontrol.core.memory import require_memory, size_of
+
+In = TypeVar("In")
+Out = TypeVar("Out")
+
+
+def in_turn(
+    function: Callable[[In], Out],
+    *,
+    member: Callable[[In], Out] | None = None,
+    together: Callable[[In], bool] = lambda _: False,
+) -> Callable[[In], Out]:
+    """`function`, with a batching rule that takes the members one by one on a CPU.
+
+    Args:
+        function: Takes one pytree of arrays, and closes over none.
+        member: The same function, tuned for being one of many.
+        together: Given which leaves are batched, whether plain `vmap` is faster.
+    """
+
+    def wrap(single: Callable[[In], Out], batch: int) -> Callable[[In], Out]:
+        wrapped = custom_vmap(single)
+
+        @wrapped.def_vmap
+        def _(size: int, is_batched: list, argument: In) -> tuple[Out, PyTree]:
+            batched, shared = eqx.partition(argument, is_batched[0])
+            if on_cpu() and size > 1 and not together(is_batched[0]):
+                one = wrap(member or function, batch * size)
+                result = jax.lax.map(lambda part: one(eqx.combine(part, shared)), batched)
+            else:
+                result = jax.vmap(lambda part: function(eqx.combine(part, shared)))(batched)
+            require_memory(
+                batch * size_of(result),
+                f"The results for a batch of {batch * size:,}",
+                "Use rlcontrol.sweep with a function that returns only what you need.",
+            )
+            return result, jax.tree.map(lambda _: True, result)
+
+        return wrapped
+
+    return wrap(function, 1)
+
+
+@custom_vmap
+def anywhere(flags: Array) -> Array:
+    """Whether any flag is set in the whole batch, so that a branch on it stays a branch."""
+    return jnp.any(flags)
+
+
+@anywhere.def_vmap
+def _anywhere_batch(_: int, __: list, flags: Array) -> tuple[Array, bool]:
+    return anywhere(flags), False
+
+
+def map_in_chunks(function: Callable[[In], Out], inputs: In, cost: int, budget: int = 2**20) -> Out:
+    """`vmap(function)(inputs)`, with about `budget / cost` members in memory at a time."""
+    size = len(jax.tree.leaves(inputs)[0])
+    chunk = max(1, budget // max(cost, 1))
+    if size <= chunk:
+        return jax.vmap(function)(inputs)
+    if chunk == 1:
+        return jax.lax.map(function, inputs)
+    chunk = math.ceil(size / math.ceil(size / chunk))
+
+    def fill(index: Array, results: Out) -> Out:
+        # The last chunk overlaps the one before, which saves compiling for a remainder.
+        start = jnp.minimum(index * chunk, size - chunk)
+        part = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, start, chunk), inputs)
+        put = lambda whole, new: jax.lax.dynamic_update_slice_in_dim(whole, new, start, 0)  # noqa: E731
+        return jax.tree.map(put, results, jax.vmap(function)(part))
+
+    shapes = jax.eval_shape(jax.vmap(function), inputs)
+    empty = jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), shapes)
+    return jax.lax.fori_loop(0, math.ceil(size / chunk), fill, empty)

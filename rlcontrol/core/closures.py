@@ -1,0 +1,89 @@
+"""Users' functions as pytrees.
+
+As a static argument, a function would hide the values that it closes over from `vmap` and
+`grad`, recompile whenever it is made anew, and go stale when what it refers to changes. Traced
+once, it is a program (static, compared by content) and its captured arrays (leaves).
+"""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+from jaxtyping import Array, PyTree
+
+
+class _Program:
+    """A jaxpr that equals any other which computes the same."""
+
+    def __init__(self, jaxpr: Any, outputs: PyTree) -> None:
+        # Rebuilt, since newer JAX attaches the captured values, and those may be tracers.
+        self.jaxpr = core.Jaxpr(
+            jaxpr.constvars,
+            jaxpr.invars,
+            jaxpr.outvars,
+            jaxpr.eqns,
+            jaxpr.effects,
+            jaxpr.debug_info,
+        )
+        self.tree = jax.tree.structure(outputs)
+        digest = hashlib.sha256(str(jaxpr).encode())
+        for constant in _inner_constants(jaxpr):
+            if eqx.is_array(constant) and jnp.issubdtype(constant.dtype, jax.dtypes.prng_key):
+                constant = jax.random.key_data(constant)
+            digest.update(np.asarray(constant).tobytes())
+        self.digest = digest.digest()
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Program) and (self.digest, self.tree) == (
+            other.digest,
+            other.tree,
+        )
+
+
+def _inner_constants(jaxpr: Any) -> Iterator[Any]:
+    """The numbers in a jaxpr, which its printed form rounds or leaves out."""
+    operands = [*jaxpr.outvars, *(operand for eqn in jaxpr.eqns for operand in eqn.invars)]
+    yield from (operand.val for operand in operands if isinstance(operand, core.Literal))
+    for inner in jax.tree.leaves([eqn.params for eqn in jaxpr.eqns]):
+        if hasattr(inner, "eqns"):
+            yield from getattr(inner, "consts", ())
+            yield from _inner_constants(inner)
+
+
+class Closure(eqx.Module):
+    """`function`, for arguments with the shapes and dtypes of `examples`."""
+
+    captured: list[Array]
+    program: _Program = eqx.field(static=True)
+
+    def __init__(self, function: Callable[..., Any], *examples: PyTree) -> None:
+        # The new lambda gets past JAX's cache of traces, which would return a stale one.
+        traced, outputs = jax.make_jaxpr(lambda *x: function(*x), return_shape=True)(*examples)
+        self.captured = [jnp.array(constant) for constant in traced.consts]
+        self.program = _Program(traced.jaxpr, outputs)
+
+    def __call__(self, *args: PyTree) -> Any:
+        flat = jax.core.eval_jaxpr(self.program.jaxpr, self.captured, *jax.tree.leaves(args))
+        return jax.tree.unflatten(self.program.tree, flat)
+
+    def varies_with_last(self) -> PyTree:
+        """For each output, whether it may depend on the last argument."""
+        jaxpr = self.program.jaxpr
+        reached = {id(jaxpr.invars[-1])}
+        for eqn in jaxpr.eqns:
+            if any(id(operand) in reached for operand in eqn.invars):
+                reached.update(map(id, eqn.outvars))
+        return jax.tree.unflatten(self.program.tree, [id(v) in reached for v in jaxpr.outvars])
+
+
+def spec(dtype: Any, *shape: int) -> jax.ShapeDtypeStruct:
+    """An example argument."""
+    return jax.ShapeDtypeStruct(shape, dtype)

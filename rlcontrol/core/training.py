@@ -1,0 +1,143 @@
+"""The one training loop: keys, history, progress and resuming for every learner."""
+
+import abc
+import functools
+import time
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PyTree
+
+from rlcontrol.core.arrays import as_count, as_key, is_traced, with_row
+from rlcontrol.core.batching import in_turn
+from rlcontrol.core.checks import without_derivative
+from rlcontrol.core.closures import Closure
+from rlcontrol.core.memory import require_memory, size_of
+from rlcontrol.core.progress import progress_bar
+
+_SECONDS_PER_CHUNK = 0.25
+
+
+class AbstractLearner(eqx.Module):
+    """A way to improve a state, one round at a time."""
+
+    @abc.abstractmethod
+    def init(self, key: Array) -> PyTree:
+        """The state before any round."""
+
+    @abc.abstractmethod
+    def step(self, state: Any, round: Array, key: Array) -> PyTree:
+        """The state after one more round; rounds count from 0."""
+
+    @abc.abstractmethod
+    def summary(self, state: Any) -> PyTree:
+        """What the history holds by default."""
+
+
+class Run(eqx.Module):
+    """Where a training run stands: all that is needed to carry on."""
+
+    state: Any
+    rounds: Array
+
+
+class _Job(eqx.Module):
+    learner: AbstractLearner
+    record: Closure | None
+    run: Run
+    key: Array
+
+    def entry(self, state: PyTree) -> PyTree:
+        return self.learner.summary(state) if self.record is None else self.record(state)
+
+    def advance(self, run: Run) -> tuple[Run, PyTree]:
+        # A round's key depends on its number alone, so chunks and resuming change nothing.
+        state = self.learner.step(run.state, run.rounds, jax.random.fold_in(self.key, run.rounds))
+        return Run(state, run.rounds + 1), self.entry(state)
+
+
+def train(
+    learner: AbstractLearner,
+    *,
+    updates: int,
+    key: Array,
+    record: Callable[[Any], PyTree] | None = None,
+    resume: Run | None = None,
+    progress: bool | None = None,
+) -> tuple[Run, PyTree]:
+    """Run `updates` rounds, and return where they ended and one history entry for each."""
+    updates = as_count("updates", updates, least=0)
+    run, key = _begin(learner, as_key(key))
+    if resume is not None:
+        _check_resumable(resume, run)
+        run = resume
+    job = _Job(learner, None if record is None else Closure(record, run.state), run, key)
+    entry = jax.eval_shape(_first_entry, job)
+    require_memory(updates * size_of(entry), "The history", "Record less, or use fewer updates.")
+    if is_traced(job):
+        return _scan(job, updates)
+    return _in_chunks(job, updates, entry, progress)
+
+
+@jax.jit
+def _begin(learner: AbstractLearner, key: Array) -> tuple[Run, Array]:
+    first, later = jax.random.split(key)
+    return Run(learner.init(first), jnp.zeros((), jnp.int32)), later
+
+
+@jax.jit
+def _first_entry(job: _Job) -> PyTree:
+    return job.entry(job.run.state)
+
+
+def _check_resumable(resume: Run, fresh: Run) -> None:
+    def layout(run: Run) -> list[str]:
+        return [f"{leaf.dtype}{list(leaf.shape)}" for leaf in jax.tree.leaves(run)]
+
+    if type(resume.state) is not type(fresh.state) or layout(resume) != layout(fresh):
+        raise ValueError(
+            f"resume comes from another learner, model or objective: it holds "
+            f"{', '.join(layout(resume))}, and this run needs {', '.join(layout(fresh))}."
+        )
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _scan(job: _Job, updates: int) -> tuple[Run, PyTree]:
+    def rounds(job: _Job) -> tuple[Run, PyTree]:
+        return jax.lax.scan(lambda run, _: job.advance(run), job.run, length=updates)
+
+    message = "A training run cannot be differentiated. Differentiate solve or evaluate instead."
+    return in_turn(rounds)(without_derivative(job, message))
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _chunk(job: _Job, run: Run, count: Array, capacity: int) -> tuple[Run, PyTree]:
+    """`count` rounds. The count is no constant, so that one compilation serves every chunk."""
+
+    def one(index: Array, carry: tuple[Run, PyTree]) -> tuple[Run, PyTree]:
+        run, entry = job.advance(carry[0])
+        return run, jax.tree.map(lambda rows, new: with_row(rows, index, new), carry[1], entry)
+
+    empty = jax.tree.map(lambda x: jnp.zeros((capacity, *x.shape), x.dtype), _first_entry(job))
+    return jax.lax.fori_loop(0, count, one, (run, empty))
+
+
+def _in_chunks(job: _Job, updates: int, entry: PyTree, progress: bool | None) -> tuple[Run, PyTree]:
+    capacity = int(np.clip(2**22 // max(size_of(entry), 1), 1, 4096))
+    history = jax.tree.map(lambda x: np.empty((updates, *x.shape), x.dtype), entry)
+    run, done, count = job.run, 0, 1
+    with progress_bar(updates, "round", progress) as advance:
+        while done < updates:
+            count, began = min(count, capacity, updates - done), time.perf_counter()
+            run, part = _chunk(job, run, np.int32(count), capacity)
+            for whole, rows in zip(jax.tree.leaves(history), jax.tree.leaves(part), strict=True):
+                whole[done : done + count] = np.asarray(rows)[:count]
+            done += count
+            advance(count)
+            pace = _SECONDS_PER_CHUNK / max(time.perf_counter() - began, 1e-6)
+            count = max(1, int(count * min(pace, 16)))
+    return run, jax.device_put(history)

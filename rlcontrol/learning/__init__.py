@@ -1,0 +1,1 @@
+"""Estimates and policies from samples alone."""

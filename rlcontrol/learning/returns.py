@@ -1,0 +1,76 @@
+"""λ-returns: temporal-difference errors, summed backwards."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Scalar
+
+from rlcontrol.core.arrays import as_array, as_floats, expect_shape, float_dtype, row, with_row
+from rlcontrol.core.checks import fraction
+
+
+def lambda_errors(
+    rewards: Float[Array, "T *N"],
+    ended: Array,
+    value_at: Callable[[Any], Array],
+    discount: Scalar,
+    trace_decay: Scalar,
+    steps: Any,
+) -> Float[Array, "T *N"]:
+    """A[t] = δ[t] + γ λ A[t + 1] over the first `steps` steps, and zero once `ended[t]`."""
+
+    def step(done: Array, carry: tuple) -> tuple:
+        later, following, errors = carry
+        t = steps - 1 - done
+        value = value_at(t)
+        error = row(rewards, t) + discount * following - value
+        total = jnp.where(row(ended, t), 0, error + discount * trace_decay * later)
+        return total, value, with_row(errors, t, total)
+
+    if not len(rewards):
+        return rewards
+    last = value_at(steps)
+    return jax.lax.fori_loop(0, steps, step, (jnp.zeros_like(last), last, jnp.zeros_like(rewards)))[
+        2
+    ]
+
+
+def lambda_returns(
+    rewards: Any, values: Any, terminated: Any, *, discount: Any, trace_decay: Any
+) -> Float[Array, " T"]:
+    """The λ-returns of one episode. A cut bootstraps from the last value; a termination does not.
+
+    Args:
+        rewards: [T].
+        values: [T + 1]; the estimate for each state passed.
+        terminated: [T]; whether the step ended the episode. What follows the first such step is
+            padding: it is ignored, and its returns are zero.
+
+    Example:
+        >>> rl.lambda_returns([0, 1], [0, 0, 9], [False, True], discount=1, trace_decay=0.5).tolist()
+        [0.5, 1.0]
+    """
+    dtype = float_dtype(rewards, values)
+    rewards, values = as_floats("rewards", rewards, dtype), as_floats("values", values, dtype)
+    terminated = as_array("terminated", terminated)
+    expect_shape("rewards", rewards, "[T]", (rewards.size,))
+    expect_shape("values", values, "[T + 1]", (rewards.size + 1,))
+    expect_shape("terminated", terminated, "[T]", rewards.shape)
+    discount, decay = (
+        fraction("discount", discount, dtype),
+        fraction("trace_decay", trace_decay, dtype),
+    )
+    return _lambda_returns(rewards, values, terminated, discount, decay)
+
+
+@jax.jit
+def _lambda_returns(
+    rewards: Array, values: Array, terminated: Array, discount: Scalar, decay: Scalar
+) -> Array:
+    ended = jnp.pad(jnp.cumsum(terminated != 0) > 0, (1, 0))
+    values, rewards = jnp.where(ended, 0, values), jnp.where(ended[:-1], 0, rewards)
+    return values[:-1] + lambda_errors(
+        rewards, ended, lambda t: row(values, t), discount, decay, len(rewards)
+    )

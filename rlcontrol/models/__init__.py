@@ -1,0 +1,1 @@
+"""Models: what happens, and what it pays."""

@@ -1,0 +1,152 @@
+"""Models that change from step to step."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, PyTree
+
+from rlcontrol.core.arrays import as_count, row
+from rlcontrol.core.checks import Fault, any_fault, checked, collecting
+from rlcontrol.core.closures import Closure, spec
+from rlcontrol.models.base import AbstractModel, AbstractStationaryModel, check_model, stack
+from rlcontrol.models.validation import Masks
+
+
+class TimeVarying(AbstractModel):
+    """A model for each step of a finite horizon.
+
+    Args:
+        model_at: `model_at(t, params)` returns the model of step t, which is traced. It runs
+            inside the solver's loop, and the arrays that do not depend on t are stored once.
+            A list of models of one form and size works too.
+        horizon: The number of steps; for a list, its length.
+        params: A pytree handed to `model_at`.
+        allowed: Forbids actions at every step, beside those that each step's model forbids.
+        terminal: Adds terminal states to step 0's, which are terminal throughout.
+        initial: Replaces step 0's start.
+
+    Example:
+        >>> def shop_at(t, prices):
+        ...     return rl.problems.bike_stock(5, price=prices[t])
+        >>> season = rl.TimeVarying(shop_at, 3, params=jnp.array([9.0, 12.0, 7.0]))
+        >>> rl.solve(season, rl.FiniteHorizon(3)).policy.shape
+        (3, 6)
+    """
+
+    build: Closure
+    first: AbstractStationaryModel
+    masks: Masks
+    steps: int = eqx.field(static=True)
+
+    def __init__(
+        self,
+        model_at: Callable[[Array, Any], AbstractStationaryModel]
+        | Sequence[AbstractStationaryModel],
+        horizon: int | None = None,
+        *,
+        params: PyTree = None,
+        allowed: Any = None,
+        terminal: Any = None,
+        initial: Any = None,
+    ) -> None:
+        if not callable(model_at):
+            models = list(model_at)
+            if horizon not in (None, len(models)):
+                raise ValueError(f"horizon is {horizon}, but the list has {len(models)} models.")
+            model_at, horizon, params = _member, len(models), stack(models)
+        self.steps = as_count("horizon", horizon)
+        # A traced t cannot index a NumPy array.
+        params = jax.tree.map(lambda x: jnp.asarray(x) if eqx.is_array_like(x) else x, params)
+        build = Closure(functools.partial(_step, model_at, params), spec(jnp.int32))
+        example = jax.eval_shape(lambda: build(jnp.int32(0))[0])
+        masks = Masks.given(allowed, terminal, initial, example.allowed.shape, example.dtype)
+        self.build, self.first, self.masks = _check_steps(build, masks, steps=self.steps)
+
+    @property
+    def allowed(self) -> Bool[Array, "S A"]:
+        return self.first.allowed
+
+    @property
+    def terminal(self) -> Bool[Array, " S"]:
+        return self.first.terminal
+
+    @property
+    def initial(self) -> Float[Array, " S"]:
+        return self.first.initial
+
+    @property
+    def horizon(self) -> int:
+        return self.steps
+
+    def at(self, t: Any) -> AbstractStationaryModel:
+        model, _ = self.build(jnp.asarray(t, jnp.int32))
+        varies, _ = self.build.varies_with_last()
+        # What is taken from step 0 is not computed again: XLA drops the unused copy.
+        model = jax.tree.map(lambda v, now, first: now if v else first, varies, model, self.first)
+        return _masked(model, self.masks)[0]
+
+    def allowed_over_time(self) -> Bool[Array, "*T S A"]:
+        if not self.build.varies_with_last()[0].allowed:
+            return self.allowed
+        return jax.lax.map(lambda t: self.at(t).allowed, jnp.arange(self.steps))
+
+    def to_dense(self) -> "TimeVarying":
+        return TimeVarying(lambda t, model: model.at(t).to_dense(), self.steps, params=self)
+
+
+def _member(t: Array, models: AbstractStationaryModel) -> AbstractStationaryModel:
+    return jax.tree.map(lambda leaf: row(leaf, t), models)
+
+
+def _step(model_at: Callable, params: PyTree, t: Array) -> tuple[AbstractModel, list[Fault]]:
+    with collecting() as faults:
+        try:
+            model = model_at(t, params)
+        except (
+            jax.errors.ConcretizationTypeError,
+            jax.errors.TracerArrayConversionError,
+            jax.errors.TracerIntegerConversionError,
+        ) as error:
+            raise ValueError(
+                "model_at gets a traced t, which cannot index a list or a NumPy array, or decide "
+                "an `if`. Use jnp arrays (or params=) and jnp.where, or pass a list of models."
+            ) from error
+    if not isinstance(model, AbstractStationaryModel):
+        raise ValueError(f"Each step needs a model such as MDP, got {type(model).__name__}.")
+    check_model(model)
+    return model, faults
+
+
+def _masked(
+    model: AbstractStationaryModel, masks: Masks
+) -> tuple[AbstractStationaryModel, list[Fault]]:
+    """`model` under the masks that hold at every step."""
+    masks = masks._replace(terminal=masks.terminal | model.terminal)
+    allowed = model.allowed if masks.allowed is None else model.allowed & masks.allowed
+    masks, faults = masks._replace(allowed=allowed).completed(allowed, model.dtype)
+    return eqx.tree_at(lambda m: (m.allowed, m.terminal, m.initial), model, tuple(masks)), faults
+
+
+@checked
+def _check_steps(build: Closure, masks: Masks, *, steps: int) -> tuple[tuple, list[Fault]]:
+    """Look at every step once, so that solvers need not."""
+    first, _ = build(jnp.int32(0))
+    masks = masks._replace(terminal=masks.ends(first.num_states) | first.terminal)
+    if masks.initial is None:
+        masks = masks._replace(initial=first.initial)
+
+    def faults_at(t: Array) -> list[Fault]:
+        model, faults = build(t)
+        return faults + _masked(model, masks)[1]
+
+    failed = jax.lax.map(lambda t: any_fault(faults_at(t)), jnp.arange(steps, dtype=jnp.int32))
+    worst = failed.argmax().astype(jnp.int32)
+    faults = [
+        Fault(f.where, "At step {step}: " + f.message, f.axes, f.kind, step=worst, **f.details)
+        for f in faults_at(worst)
+    ]
+    return (build, _masked(first, masks)[0], masks), faults

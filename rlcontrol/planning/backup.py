@@ -1,0 +1,192 @@
+"""The one Bellman backup: a model's lookahead, then a rule that chooses."""
+
+import abc
+import functools
+import math
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Scalar
+
+from rlcontrol.core.arithmetic import on_cpu, rounding, unit_roundoff
+from rlcontrol.core.arrays import is_integer, take
+from rlcontrol.models.base import AbstractModel, AbstractStationaryModel
+from rlcontrol.models.kernels import AbstractKernel, Table, Values
+from rlcontrol.objectives import AbstractObjective
+from rlcontrol.policies import at_time, has_time_axis, weigh
+
+
+class Lookahead(eqx.Module):
+    """Q = r + γ P v for one step, with the model's masks applied.
+
+    Attributes:
+        rewards: Mean rewards; -inf where forbidden, and zero in terminal states.
+        sizes: The size of the terms that each reward was summed from; None if it is exact.
+        complement: 1 − γ.
+    """
+
+    kernel: AbstractKernel
+    terminal: Bool[Array, " S"]
+    rewards: Table
+    sizes: Table | None
+    complement: Scalar
+
+    @classmethod
+    def of(cls, model: AbstractStationaryModel, complement: Scalar) -> "Lookahead":
+        rewards, sizes = model.mean_rewards()
+        ends = model.terminal[:, None]
+        rewards = jnp.where(model.allowed, jnp.where(ends, 0, rewards), -jnp.inf)
+        sizes = None if sizes is None else jnp.where(model.allowed & ~ends, sizes, 0)
+        return cls(model.kernel, model.terminal, rewards, sizes, complement)
+
+    @property
+    def terms(self) -> Array:
+        """The roundings in one expectation, with those of normalising and discounting."""
+        return self.kernel.terms + 8
+
+    def future(self, values: Values, expect: Any = None) -> Table:
+        """γ P v. `expect` stands in for the kernel's own."""
+        expected = (expect or self.kernel.expect)(values)
+        return (1 - self.complement) * jnp.where(self.terminal[:, None], values[:, None], expected)
+
+    def __call__(self, values: Values, expect: Any = None) -> Table:
+        return self.rewards + self.future(values, expect)
+
+    def relative_to(self, anchor: Values) -> "Lookahead":
+        """The same problem for v − anchor: r + γ P anchor − anchor stands in for the rewards.
+
+        Formed from differences, it keeps its digits however large the anchor is, and what is
+        left to solve for is small. This is what makes float32 enough.
+        """
+        change, distance = (
+            (1 - self.complement) * jnp.where(self.terminal[:, None], 0, part)
+            for part in self.kernel.change(anchor)
+        )
+        leak = self.complement * anchor[:, None]
+        own = jnp.abs(self.rewards) if self.sizes is None else self.sizes
+        sizes = jnp.where(jnp.isneginf(self.rewards), 0, own + distance + jnp.abs(leak))
+        return self.paying(self.rewards + change - leak, sizes)
+
+    def paying(self, rewards: Table, sizes: Table | None = None) -> "Lookahead":
+        return Lookahead(self.kernel, self.terminal, rewards, sizes, self.complement)
+
+    def reward_errors(self) -> Table:
+        """How far each reward may be from its exact value."""
+        sizes = jnp.zeros_like(self.rewards) if self.sizes is None else self.sizes
+        return rounding(self.terms, sizes)
+
+    def under(self, policy: Array) -> "Lookahead":
+        """The lookahead with one action per state: the policy's."""
+        if is_integer(policy):
+            rewards, sizes = jax.tree.map(lambda x: taken(x, policy), (self.rewards, self.sizes))
+        else:
+            own = jnp.abs(self.rewards) if self.sizes is None else self.sizes
+            rewards = weigh(policy, self.rewards)
+            sizes = weigh(policy, jnp.where(jnp.isneginf(self.rewards), 0, own))
+        rewards, sizes = jax.tree.map(lambda x: x[:, None], (rewards, sizes))
+        return Lookahead(self.kernel.under(policy), self.terminal, rewards, sizes, self.complement)
+
+
+def taken(table: Table, actions: Array) -> Values:
+    return take(table, jnp.arange(len(table)), actions)
+
+
+class AbstractChoice(eqx.Module):
+    """How a state's value follows from its actions' values. It is monotone and convex."""
+
+    def restrict(self, lookahead: Lookahead, t: Any) -> Lookahead:
+        """The part of the lookahead that the choice needs at time `t`."""
+        return lookahead
+
+    @property
+    def varies(self) -> bool:
+        return False
+
+    @abc.abstractmethod
+    def choose(self, q: Table, terminal: Array, slack: Any = 0) -> tuple[Values, Array]:
+        """The values and the policy. Actions within `slack` of the best count as tied."""
+
+    def worth(self, q: Table, terminal: Array, policy: Array) -> Values:
+        """The values if the policy is held fixed, which has the derivative of `choose`."""
+        return weigh(policy, q)
+
+    def rounding(self, lookahead: Lookahead) -> Any:
+        """The rounding error that does not shrink with the values."""
+        return 0
+
+
+class Greedy(AbstractChoice):
+    """V = max Q; the lowest action wins a tie."""
+
+    def choose(self, q: Table, terminal: Array, slack: Any = 0) -> tuple[Values, Array]:
+        actions = q.shape[1]
+        # Written out, a short maximum fuses with its neighbours into one vector loop.
+        unroll = on_cpu() and actions <= 32
+        best = functools.reduce(jnp.maximum, q.T) if unroll else q.max(1)
+        enough = best - (4 * unit_roundoff(q.dtype) * jnp.abs(best) + slack)
+        if not unroll:
+            order = jnp.arange(actions, dtype=jnp.int32)
+            return best, jnp.where(q >= enough[:, None], order, actions - 1).min(1)
+        policy = jnp.full(len(q), actions - 1, jnp.int32)
+        for action in reversed(range(actions - 1)):
+            policy = jnp.where(q[:, action] >= enough, action, policy)
+        return best, policy
+
+
+class Follow(Greedy):
+    """V = Σ π Q, as the optimum of the problem that has only the policy's action."""
+
+    policy: Array
+
+    def restrict(self, lookahead: Lookahead, t: Any) -> Lookahead:
+        return lookahead.under(at_time(self.policy, t))
+
+    @property
+    def varies(self) -> bool:
+        return has_time_axis(self.policy)
+
+
+class Softmax(AbstractChoice):
+    """V = τ log Σ exp(Q / τ). A terminal state has no choice to make, so it earns no entropy."""
+
+    temperature: Scalar
+
+    def choose(self, q: Table, terminal: Array, slack: Any = 0) -> tuple[Values, Array]:
+        best = q.max(1)
+        weights = jnp.exp((q - best[:, None]) / self.temperature)
+        total = weights.sum(1)
+        bonus = jnp.where(terminal, 0, self.temperature * jnp.log(total))
+        return best + bonus, weights / total[:, None]
+
+    def worth(self, q: Table, terminal: Array, policy: Array) -> Values:
+        entropy = -(policy * safe_log(policy)).sum(1)
+        return weigh(policy, q) + jnp.where(terminal, 0, self.temperature * entropy)
+
+    def rounding(self, lookahead: Lookahead) -> Scalar:
+        actions = lookahead.rewards.shape[1]
+        return rounding(actions + 4 + 4 * math.log(actions), self.temperature * (actions > 1))
+
+
+def safe_log(probabilities: Array) -> Array:
+    """log π, and zero where π is zero, in derivatives too."""
+    return jnp.log(jnp.where(probabilities > 0, probabilities, 1))
+
+
+class Problem(eqx.Module):
+    """All that the exact answer depends on, in the model's dtype."""
+
+    model: AbstractModel
+    objective: AbstractObjective
+    choice: AbstractChoice
+
+    @property
+    def varies(self) -> bool:
+        return self.model.horizon is not None or self.choice.varies
+
+    def every_action(self, t: Any = 0) -> Lookahead:
+        return Lookahead.of(self.model.at(t), self.objective.complement)
+
+    def lookahead(self, t: Any = 0) -> Lookahead:
+        return self.choice.restrict(self.every_action(t), t)

@@ -1,0 +1,1 @@
+"""Drawing episodes from a model."""

@@ -1,0 +1,73 @@
+"""Where samples come from: many episodes at once, behind `reset` and `step`."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from rlcontrol.core.arrays import take
+from rlcontrol.core.batching import map_in_chunks
+from rlcontrol.models.base import AbstractModel, AbstractStationaryModel
+from rlcontrol.sampling.actors import AbstractActor, Deterministic
+from rlcontrol.sampling.categorical import AbstractRows, AliasRows, random_bits, rows_for, search
+
+
+class Sampler(eqx.Module):
+    """A model, made ready for about `draws` steps.
+
+    If `actor` takes one action per state, only the rows that it takes are prepared.
+    """
+
+    model: AbstractModel
+    rows: AbstractRows | None
+    by_state: bool = eqx.field(static=True)
+
+    def __init__(
+        self, model: AbstractModel, draws: int, actor: AbstractActor | None = None
+    ) -> None:
+        self.model = model
+        rows = None if model.horizon is not None else model.at(0).outcome_rows()
+        states = model.num_states
+        policy = actor.table if isinstance(actor, Deterministic) else None
+        fixed = policy is not None and policy.ndim == 1
+        self.by_state = fixed and rows is not None and rows.size > states * rows.shape[-1]
+        if self.by_state:
+            rows = jax.vmap(model.at(0).outcome_probabilities)(jnp.arange(states), policy)
+        self.rows = None if rows is None else rows_for(rows, draws)
+
+    def reset(self, key: Array, episodes: int) -> tuple[Array, Array]:
+        """First states, and whether they are terminal."""
+        states = search(self.model.initial, random_bits(key, episodes))
+        return states, take(self.model.terminal, states)
+
+    def step(
+        self, t: Any, states: Array, actions: Array, ended: Array, key: Array
+    ) -> tuple[Array, Array, Array]:
+        """Next states, rewards, and whether the next states are terminal."""
+        model = self.model.at(t)
+        outcomes = self._outcomes(model, states, actions, random_bits(key, len(states)))
+        moved, rewards = jax.vmap(model.outcome)(states, actions, outcomes)
+        if self.model.horizon is not None:
+            # A step's own model may halt a state that a later one lets go on.
+            ended = take(model.terminal, states)
+        moved = jnp.where(ended, states, moved)
+        return moved, jnp.where(ended, 0, rewards), take(self.model.terminal, moved)
+
+    def _outcomes(
+        self, model: AbstractStationaryModel, states: Array, actions: Array, bits: Array
+    ) -> Array:
+        rows = self.rows
+        if rows is None and (stored := model.outcome_rows()) is not None:
+            rows = rows_for(stored, len(states))
+
+        def draw(inputs: tuple[Array, Array, Array]) -> Array:
+            state, action, bits = inputs
+            if rows is None:
+                return search(model.outcome_probabilities(state, action), bits)
+            return rows.draw((state,) if self.by_state else model.row_of(state, action), bits)
+
+        width = jax.eval_shape(model.outcome_probabilities, states[0], actions[0]).size
+        cost = 0 if isinstance(rows, AliasRows) else width
+        return map_in_chunks(draw, (states, actions, bits), cost, 2**22)
