@@ -86,15 +86,16 @@ def with_peak_memory(function: Callable[[], Any]) -> tuple[float, Any, int]:
     return seconds, result, max(*readings, in_use()) - readings[0]
 
 
-def bandwidth(size: int) -> float:
-    """Bytes per second: the best of several ways to read so large an array once."""
-    rows = jnp.ones((size // 4 // 2048, 2048), jnp.float32)
-    vector, host = jnp.ones(2048, jnp.float32), np.ones(rows.shape, np.float32)
-    readers = [jax.jit(f) for f in (lambda x, v: x.sum(), lambda x, v: x.sum(1), jnp.matmul)]
-    runs = [lambda read=read: read(rows, vector) for read in readers]
+def _readers(size: int, times: int) -> list[Callable[[], Any]]:
+    """Plain ways to read so large an array so many times; the fastest gives the bandwidth."""
+    rows = jnp.ones((size // 4 // 2000, 2000), jnp.float32)
+    vector = jnp.ones(2000, jnp.float32)
+    reads = [jax.jit(f) for f in (lambda x, v: x.sum(), lambda x, v: x.sum(1), jnp.matmul)]
+    readers = [lambda read=read: [read(rows, vector) for _ in range(times)] for read in reads]
     if jax.default_backend() == "cpu":
-        runs.append(lambda: host @ host[0])
-    return rows.nbytes / min(median_seconds(run, 15) for run in runs)
+        host = np.array(rows)
+        readers.append(lambda: [host @ host[0] for _ in range(times)])
+    return readers
 
 
 def arithmetic_ceiling() -> float:
@@ -116,15 +117,17 @@ def run(race: Race, repeats: int) -> dict[str, Any]:
             raise AssertionError(f"{baseline.name} disagrees by {gap:.2g} of the largest value.")
     del result
     contenders = [race.ours, *race.baselines]
-    samples: list[list[float]] = [[] for _ in contenders]
+    runs = [c.run for c in contenders] + (_readers(*race.streamed) if race.streamed else [])
+    samples: list[list[float]] = [[] for _ in runs]
     # In turns, so that a busy spell on the machine slows all alike.
     for turn in range(repeats):
-        for contender, times in zip(contenders, samples, strict=True):
+        for function, times in zip(runs, samples, strict=True):
             if turn < 3 or times[0] < 2:
                 # BLAS threads spin for a while after their work, and would slow the next in line.
                 time.sleep(0.15)
-                times.append(timed(contender.run)[0])
-    seconds = [statistics.median(t) * c.scale for c, t in zip(contenders, samples, strict=True)]
+                times.append(timed(function)[0])
+    medians = [statistics.median(times) for times in samples]
+    seconds = [median * c.scale for c, median in zip(contenders, medians, strict=False)]
     others = {f"{c.name} ({c.dtype})": s for c, s in zip(race.baselines, seconds[1:], strict=True)}
     ratio = (
         min(s for name, s in others.items() if name.startswith(race.judged_by or "")) / seconds[0]
@@ -143,7 +146,7 @@ def run(race: Race, repeats: int) -> dict[str, Any]:
     if race.flops:
         report["arithmetic_share"] = race.flops / seconds[0] / arithmetic_ceiling()
     if race.streamed:
-        ceiling = bandwidth(int(race.streamed[0]))
+        ceiling = race.streamed[0] * race.streamed[1] / min(medians[len(contenders) :])
         share = race.streamed[0] * race.streamed[1] / seconds[0] / ceiling
         report |= {"bandwidth": ceiling, "bandwidth_share": share, "met": share >= race.target}
     return report

@@ -65,11 +65,11 @@ def at_time(table: Array, t: Any) -> Array:
 
 
 def weigh(table: Array, numbers: Array) -> Array:
-    """Σ_a π(a | s) x(s, a). What stands where the policy never goes is ignored."""
+    """Σ_a π(a | s) x(s, a)."""
     if is_integer(table):
         chosen = table[..., None] == jnp.arange(numbers.shape[-1])
         return jnp.where(chosen, numbers, 0).sum(-1)
-    return (table * jnp.where(jnp.isneginf(numbers), 0, numbers)).sum(-1)
+    return (table * numbers).sum(-1)
 
 
 def validated(table: Array, model: AbstractModel) -> tuple[Array, list[Fault]]:

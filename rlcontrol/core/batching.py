@@ -26,6 +26,7 @@ def in_turn(
     *,
     member: Callable[[In], Out] | None = None,
     together: Callable[[In], bool] = lambda _: False,
+    chunk: int = 1,
 ) -> Callable[[In], Out]:
     """`function`, with a batching rule that takes the members one by one on a CPU.
 
@@ -33,6 +34,7 @@ def in_turn(
         function: Takes one pytree of arrays, and closes over none.
         member: The same function, tuned for being one of many.
         together: Given which leaves are batched, whether plain `vmap` is faster.
+        chunk: How many members to take at a time, if one is too small to keep a core busy.
     """
 
     def wrap(single: Callable[[In], Out], batch: int) -> Callable[[In], Out]:
@@ -41,11 +43,9 @@ def in_turn(
         @wrapped.def_vmap
         def _(size: int, is_batched: list, argument: In) -> tuple[Out, PyTree]:
             batched, shared = eqx.partition(argument, is_batched[0])
-            if on_cpu() and size > 1 and not together(is_batched[0]):
-                one = wrap(member or function, batch * size)
-                result = jax.lax.map(lambda part: one(eqx.combine(part, shared)), batched)
-            else:
-                result = jax.vmap(lambda part: function(eqx.combine(part, shared)))(batched)
+            step = chunk if on_cpu() and not together(is_batched[0]) else size
+            one = wrap(member or function, batch * size) if step == 1 < size else function
+            result = map_in_chunks(lambda part: one(eqx.combine(part, shared)), batched, 1, step)
             require_memory(
                 batch * size_of(result),
                 f"The results for a batch of {batch * size:,}",

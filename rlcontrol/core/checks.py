@@ -109,7 +109,10 @@ def _depend_on(passed: Array, leaf: Any) -> Any:
     if not eqx.is_array(leaf) or jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
         return leaf
     leaf = jnp.asarray(leaf)
-    return leaf * passed.astype(leaf.dtype)
+    if jnp.issubdtype(leaf.dtype, jnp.inexact):
+        return leaf * passed.astype(leaf.dtype)
+    # XLA would fold a product with a constant zero, and lose the guard.
+    return leaf ^ (1 - passed).astype(leaf.dtype)
 
 
 _collector: contextvars.ContextVar[tuple[Any, list[Fault]]] = contextvars.ContextVar("collector")

@@ -13,6 +13,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import eval_jaxpr
 from jax.extend import core
 from jaxtyping import Array, PyTree
 
@@ -71,7 +72,7 @@ class Closure(eqx.Module):
         self.program = _Program(traced.jaxpr, outputs)
 
     def __call__(self, *args: PyTree) -> Any:
-        flat = jax.core.eval_jaxpr(self.program.jaxpr, self.captured, *jax.tree.leaves(args))
+        flat = eval_jaxpr(self.program.jaxpr, self.captured, *jax.tree.leaves(args))
         return jax.tree.unflatten(self.program.tree, flat)
 
     def varies_with_last(self) -> PyTree:

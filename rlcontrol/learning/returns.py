@@ -49,7 +49,8 @@ def lambda_returns(
             padding: it is ignored, and its returns are zero.
 
     Example:
-        >>> rl.lambda_returns([0, 1], [0, 0, 9], [False, True], discount=1, trace_decay=0.5).tolist()
+        >>> ends = [False, True]
+        >>> rl.lambda_returns([0, 1], [0, 0, 9], ends, discount=1, trace_decay=0.5).tolist()
         [0.5, 1.0]
     """
     dtype = float_dtype(rewards, values)

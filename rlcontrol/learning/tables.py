@@ -1,5 +1,6 @@
 """A table of estimates, and how a round of errors moves it."""
 
+import dataclasses
 from typing import Any, Self
 
 import equinox as eqx
@@ -27,9 +28,9 @@ class Estimates(eqx.Module):
     usual: Array
 
     @classmethod
-    def starting_at(cls, values: Array) -> Self:
+    def starting_at(cls, values: Array, **more: Any) -> Self:
         none = jnp.zeros(values.shape, jnp.int32)
-        return cls(values, none, none, jnp.zeros_like(values))
+        return cls(values, none, none, jnp.zeros_like(values), **more)
 
     def moved(
         self, sums: Array, counts: Array, rate: AbstractRate, round: Array, revisits: bool
@@ -51,4 +52,6 @@ class Estimates(eqx.Module):
             divisor = jnp.maximum(usual * share, step * divisor)
         values = self.values + jnp.where(seen, step * sums / jnp.where(seen, divisor, 1), 0)
         visits = self.visits + jnp.minimum(counts, _MOST - self.visits)
-        return type(self)(values, visits, turns, usual.astype(dtype))
+        return dataclasses.replace(
+            self, values=values, visits=visits, turns=turns, usual=usual.astype(dtype)
+        )

@@ -1,5 +1,6 @@
 """TD(λ): the values of a policy, from many episodes at a time."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -27,6 +28,12 @@ from rlcontrol.sampling.rollouts import Paths, episode_length, require_room, rol
 _TYPICAL_ROUNDS = 64
 
 
+class _State(Estimates):
+    """With the steps, and the episodes that ended, in a mean round."""
+
+    pace: Array
+
+
 class _TD(AbstractLearner):
     sampler: Sampler
     actor: AbstractActor
@@ -36,22 +43,25 @@ class _TD(AbstractLearner):
     episodes: int = eqx.field(static=True)
     length: int = eqx.field(static=True)
 
-    def init(self, key: Array) -> Estimates:
+    def init(self, key: Array) -> _State:
         model, objective = self.sampler.model, self.objective
-        if not isinstance(objective, FiniteHorizon):
-            return Estimates.starting_at(jnp.zeros(model.num_states, model.dtype))
-        # Where nothing more can happen, the objective gives the value.
-        left = jnp.arange(objective.horizon, -1, -1)[:, None]
-        known = objective.weights(left) * objective.final_values(model.num_states)
-        return Estimates.starting_at(jnp.where((left == 0) | model.terminal, known, 0))
+        values = jnp.zeros(model.num_states, model.dtype)
+        if isinstance(objective, FiniteHorizon):
+            # Where nothing more can happen, the objective gives the value.
+            left = jnp.arange(objective.horizon, -1, -1)[:, None]
+            known = objective.weights(left) * objective.final_values(model.num_states)
+            values = jnp.where((left == 0) | model.terminal, known, 0)
+        return _State.starting_at(values, pace=jnp.zeros(2, model.dtype))
 
-    def step(self, state: Estimates, round: Array, key: Array) -> Estimates:
+    def step(self, state: _State, round: Array, key: Array) -> _State:
         if not self.length:
             return state
         paths = roll_out(self.sampler, self.actor, key, self.episodes, self.length, stop_early=True)
         timed, rate = isinstance(self.objective, FiniteHorizon), self.rate
         if rate is None and timed:
-            rate = Rescaled((1 - self.trace_decay) * self._steps_ahead(paths))
+            rate = Rescaled(
+                (1 - self.trace_decay) * jnp.minimum(self.length, 1 / self.objective.complement)
+            )
         elif rate is None:
             state, rate = self._default_without_horizon(state, paths, round)
         values = state.values
@@ -70,20 +80,20 @@ class _TD(AbstractLearner):
         sums, counts = _by_entry(paths, errors, values.shape)
         return state.moved(sums, counts, rate, round, revisits=not timed)
 
-    def _steps_ahead(self, paths: Paths) -> Scalar:
-        return jnp.minimum(self.length, 1 / self.objective.complement)
-
     def _default_without_horizon(
-        self, state: Estimates, paths: Paths, round: Array
-    ) -> tuple[Estimates, AbstractRate]:
-        """The error that all states share dies slowest, so start near the level and allow for it."""
-        dtype, discount = state.values.dtype, self.objective.discount
+        self, state: _State, paths: Paths, round: Array
+    ) -> tuple[_State, AbstractRate]:
+        """The error that all states share dies slowest: start near the level, and allow for it."""
         run = (jnp.arange(self.length) < paths.steps)[:, None] & ~paths.ended[:-1]
-        steps = jnp.maximum(run.sum(1).astype(dtype).sum(), 1)
-        ends = (run & paths.ended[1:]).sum().astype(dtype)
-        leak = self.objective.complement + discount * ends / steps
+        seen = jnp.stack([run.sum(), (run & paths.ended[1:]).sum()]).astype(state.pace.dtype)
+        # A rate that followed this round's episode lengths would be biased by them.
+        pace = state.pace + (seen - state.pace) / (round + 1)
+        steps, ends = jnp.maximum(pace[0], 1), pace[1]
+        leak = self.objective.complement + self.objective.discount * ends / steps
         level = jnp.where(self.sampler.model.terminal, 0, paths.rewards.sum() / steps / leak)
-        state = eqx.tree_at(lambda s: s.values, state, jnp.where(round == 0, level, state.values))
+        state = dataclasses.replace(
+            state, values=jnp.where(round == 0, level, state.values), pace=pace
+        )
         # Bootstraps from a cut are backups too, so even λ = 1 has some to wait for.
         cuts = (self.episodes - ends) / steps
         return state, Rescaled(2 * (1 - leak) * (1 - self.trace_decay + cuts) / leak)

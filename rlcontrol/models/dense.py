@@ -5,6 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from rlcontrol.core.arithmetic import sum_and_size
 from rlcontrol.core.arrays import as_floats, float_dtype, take
 from rlcontrol.core.checks import Fault, checked
 from rlcontrol.models.base import AbstractStationaryModel
@@ -81,7 +82,7 @@ class MDP(AbstractStationaryModel):
 def mean_over_outcomes(probabilities: Array, rewards: Array) -> tuple[Array, Array | None]:
     if rewards.ndim < probabilities.ndim:
         return rewards, None
-    return (probabilities * rewards).sum(-1), (probabilities * jnp.abs(rewards)).sum(-1)
+    return sum_and_size(probabilities * rewards)
 
 
 def _check_shapes(transitions: tuple[int, ...], rewards: tuple[int, ...]) -> None:

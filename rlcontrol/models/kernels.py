@@ -8,11 +8,13 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from rlcontrol.core.arithmetic import contract
+from rlcontrol.core.arithmetic import contract, sum_and_size
 from rlcontrol.core.arrays import is_integer, take
 
 Values = Float[Array, " S"]
 Table = Float[Array, "S A"]
+# Planners put the action first: a maximum over actions then runs along whole rows of states.
+ByAction = Float[Array, "A S"]
 
 
 class AbstractKernel(eqx.Module):
@@ -29,11 +31,11 @@ class AbstractKernel(eqx.Module):
         """What `terms` cannot exceed, given the shapes."""
 
     @abc.abstractmethod
-    def expect(self, values: Values) -> Table:
+    def expect(self, values: Values) -> ByAction:
         """Σ P v(s')."""
 
     @abc.abstractmethod
-    def change(self, values: Values) -> tuple[Table, Table]:
+    def change(self, values: Values) -> tuple[ByAction, ByAction]:
         """Σ P (v(s') − v(s)), which keeps its digits when v is large, and Σ P |v(s') − v(s)|."""
 
     @abc.abstractmethod
@@ -44,7 +46,7 @@ class AbstractKernel(eqx.Module):
     def matrix(self) -> Float[Array, "S A S"]:
         """All the probabilities."""
 
-    def repeated(self) -> Callable[[Values], Table]:
+    def repeated(self) -> Callable[[Values], ByAction]:
         """`expect`, for a caller that will use it many times and can spare a copy."""
         return self.expect
 
@@ -58,14 +60,14 @@ class DenseKernel(AbstractKernel):
     def most_terms(self) -> int:
         return len(self.transitions)
 
-    def expect(self, values: Values) -> Table:
+    def expect(self, values: Values) -> ByAction:
         states, actions, _ = self.transitions.shape
         rows = self.transitions.reshape(states * actions, states)
-        return contract("rn,n->r", rows, values).reshape(states, actions)
+        return contract("rn,n->r", rows, values).reshape(states, actions).T
 
-    def change(self, values: Values) -> tuple[Table, Table]:
-        moves = self.transitions * (values - values[:, None])[:, None]
-        return moves.sum(-1), jnp.abs(moves).sum(-1)
+    def change(self, values: Values) -> tuple[ByAction, ByAction]:
+        change, distance = sum_and_size(self.transitions * (values - values[:, None])[:, None])
+        return change.T, distance.T
 
     def under(self, policy: Array) -> "DenseKernel":
         states, actions, _ = self.transitions.shape
@@ -78,10 +80,10 @@ class DenseKernel(AbstractKernel):
     def matrix(self) -> Float[Array, "S A S"]:
         return self.transitions
 
-    def repeated(self) -> Callable[[Values], Table]:
+    def repeated(self) -> Callable[[Values], ByAction]:
         states, actions, _ = self.transitions.shape
         if states >= 64:
             return self.expect
         # Short rows fill a vector register badly, so the sum runs down the columns instead.
         columns = self.transitions.transpose(2, 1, 0).reshape(states, actions * states)
-        return lambda values: contract("n,nr->r", values, columns).reshape(actions, states).T
+        return lambda values: contract("n,nr->r", values, columns).reshape(actions, states)

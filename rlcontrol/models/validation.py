@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from rlcontrol.core.arithmetic import probability_sums
+from rlcontrol.core.arithmetic import reduce_together, unit_roundoff
 from rlcontrol.core.arrays import as_array, as_floats, as_indices, expect_shape, is_integer
 from rlcontrol.core.checks import Fault
 
@@ -52,21 +53,41 @@ class Rows(NamedTuple):
         ]
 
 
+@jax.custom_jvp
+def _survey(rows: Float[Array, "*rows K"]) -> tuple[Array, Array, Array]:
+    """Each row's sum (to one rounding, however long it is), least entry and count above zero."""
+    grid = 0.25 / unit_roundoff(rows.dtype)
+    # Multiples of 1 / grid add exactly in any order, and the remainders are tiny.
+    coarse = jnp.round(rows * grid) / grid
+    whole, rest, least, counts = reduce_together(
+        (coarse, jnp.add, 0),
+        (rows - coarse, jnp.add, 0),
+        (rows, jnp.minimum, jnp.inf),
+        ((rows > 0).astype(rows.dtype), jnp.add, 0),
+    )
+    return whole + rest, least, counts
+
+
+@_survey.defjvp
+def _(primals: tuple[Array], changes: tuple[Array]) -> tuple:
+    found = _survey(*primals)
+    return found, (changes[0].sum(-1), jnp.zeros_like(found[1]), jnp.zeros_like(found[2]))
+
+
 def normalised(
     rows: Float[Array, "*rows K"], fallback: Any, ignored: Any = False
 ) -> tuple[Array, Rows]:
     """Divide each row by its sum; `fallback` replaces those that are invalid or `ignored`."""
     # 1 − Σ of the others can come out a rounding below zero.
     slack = 2 * float(jnp.finfo(rows.dtype).eps)
-    least = rows.min(-1)
     rows = jnp.where((rows < 0) & (rows >= -slack), 0, rows)
-    sums = probability_sums(rows)
-    negative = least < -slack
+    sums, least, counts = _survey(rows)
+    negative = least < 0
     valid = (jnp.abs(sums - 1) <= ROW_TOLERANCE) & ~negative
     kept = valid & ~jnp.asarray(ignored)
     # Both sides of the division are masked, or a NaN in an ignored row would reach gradients.
     result = jnp.where(kept[..., None], rows, fallback) / jnp.where(kept, sums, 1)[..., None]
-    terms = jnp.max(jnp.where(kept, (rows > 0).sum(-1, dtype=jnp.int32), 1), initial=1)
+    terms = jnp.max(jnp.where(kept, counts.astype(jnp.int32), 1), initial=1)
     return result, Rows(sums, least, negative, valid, terms)
 
 

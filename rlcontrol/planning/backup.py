@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Scalar
 from rlcontrol.core.arithmetic import on_cpu, rounding, unit_roundoff
 from rlcontrol.core.arrays import is_integer, take
 from rlcontrol.models.base import AbstractModel, AbstractStationaryModel
-from rlcontrol.models.kernels import AbstractKernel, Table, Values
+from rlcontrol.models.kernels import AbstractKernel, ByAction, Values
 from rlcontrol.objectives import AbstractObjective
 from rlcontrol.policies import at_time, has_time_axis, weigh
 
@@ -29,16 +29,16 @@ class Lookahead(eqx.Module):
 
     kernel: AbstractKernel
     terminal: Bool[Array, " S"]
-    rewards: Table
-    sizes: Table | None
+    rewards: ByAction
+    sizes: ByAction | None
     complement: Scalar
 
     @classmethod
     def of(cls, model: AbstractStationaryModel, complement: Scalar) -> "Lookahead":
         rewards, sizes = model.mean_rewards()
-        ends = model.terminal[:, None]
-        rewards = jnp.where(model.allowed, jnp.where(ends, 0, rewards), -jnp.inf)
-        sizes = None if sizes is None else jnp.where(model.allowed & ~ends, sizes, 0)
+        allowed, ends = model.allowed.T, model.terminal
+        rewards = jnp.where(allowed, jnp.where(ends, 0, rewards.T), -jnp.inf)
+        sizes = None if sizes is None else jnp.where(allowed & ~ends, sizes.T, 0)
         return cls(model.kernel, model.terminal, rewards, sizes, complement)
 
     @property
@@ -46,12 +46,12 @@ class Lookahead(eqx.Module):
         """The roundings in one expectation, with those of normalising and discounting."""
         return self.kernel.terms + 8
 
-    def future(self, values: Values, expect: Any = None) -> Table:
+    def future(self, values: Values, expect: Any = None) -> ByAction:
         """γ P v. `expect` stands in for the kernel's own."""
         expected = (expect or self.kernel.expect)(values)
-        return (1 - self.complement) * jnp.where(self.terminal[:, None], values[:, None], expected)
+        return (1 - self.complement) * jnp.where(self.terminal, values, expected)
 
-    def __call__(self, values: Values, expect: Any = None) -> Table:
+    def __call__(self, values: Values, expect: Any = None) -> ByAction:
         return self.rewards + self.future(values, expect)
 
     def relative_to(self, anchor: Values) -> "Lookahead":
@@ -61,18 +61,22 @@ class Lookahead(eqx.Module):
         left to solve for is small. This is what makes float32 enough.
         """
         change, distance = (
-            (1 - self.complement) * jnp.where(self.terminal[:, None], 0, part)
+            (1 - self.complement) * jnp.where(self.terminal, 0, part)
             for part in self.kernel.change(anchor)
         )
-        leak = self.complement * anchor[:, None]
-        own = jnp.abs(self.rewards) if self.sizes is None else self.sizes
-        sizes = jnp.where(jnp.isneginf(self.rewards), 0, own + distance + jnp.abs(leak))
+        leak = self.complement * anchor
+        sizes = jnp.where(
+            jnp.isneginf(self.rewards), 0, self._own_sizes() + distance + jnp.abs(leak)
+        )
         return self.paying(self.rewards + change - leak, sizes)
 
-    def paying(self, rewards: Table, sizes: Table | None = None) -> "Lookahead":
+    def _own_sizes(self) -> ByAction:
+        return jnp.abs(_open(self.rewards)) if self.sizes is None else self.sizes
+
+    def paying(self, rewards: ByAction, sizes: ByAction | None = None) -> "Lookahead":
         return Lookahead(self.kernel, self.terminal, rewards, sizes, self.complement)
 
-    def reward_errors(self) -> Table:
+    def reward_errors(self) -> ByAction:
         """How far each reward may be from its exact value."""
         sizes = jnp.zeros_like(self.rewards) if self.sizes is None else self.sizes
         return rounding(self.terms, sizes)
@@ -82,15 +86,21 @@ class Lookahead(eqx.Module):
         if is_integer(policy):
             rewards, sizes = jax.tree.map(lambda x: taken(x, policy), (self.rewards, self.sizes))
         else:
-            own = jnp.abs(self.rewards) if self.sizes is None else self.sizes
-            rewards = weigh(policy, self.rewards)
-            sizes = weigh(policy, jnp.where(jnp.isneginf(self.rewards), 0, own))
-        rewards, sizes = jax.tree.map(lambda x: x[:, None], (rewards, sizes))
+            rewards, sizes = (
+                weigh(policy, _open(self.rewards).T),
+                weigh(policy, self._own_sizes().T),
+            )
+        rewards, sizes = jax.tree.map(lambda x: x[None], (rewards, sizes))
         return Lookahead(self.kernel.under(policy), self.terminal, rewards, sizes, self.complement)
 
 
-def taken(table: Table, actions: Array) -> Values:
-    return take(table, jnp.arange(len(table)), actions)
+def _open(table: ByAction) -> ByAction:
+    """Zero where forbidden, since 0 · -inf is NaN."""
+    return jnp.where(jnp.isneginf(table), 0, table)
+
+
+def taken(table: ByAction, actions: Array) -> Values:
+    return take(table, actions, jnp.arange(len(actions)))
 
 
 class AbstractChoice(eqx.Module):
@@ -105,12 +115,12 @@ class AbstractChoice(eqx.Module):
         return False
 
     @abc.abstractmethod
-    def choose(self, q: Table, terminal: Array, slack: Any = 0) -> tuple[Values, Array]:
+    def choose(self, q: ByAction, terminal: Array, slack: Any = 0) -> tuple[Values, Array]:
         """The values and the policy. Actions within `slack` of the best count as tied."""
 
-    def worth(self, q: Table, terminal: Array, policy: Array) -> Values:
+    def worth(self, q: ByAction, terminal: Array, policy: Array) -> Values:
         """The values if the policy is held fixed, which has the derivative of `choose`."""
-        return weigh(policy, q)
+        return weigh(policy, _open(q).T)
 
     def rounding(self, lookahead: Lookahead) -> Any:
         """The rounding error that does not shrink with the values."""
@@ -120,18 +130,18 @@ class AbstractChoice(eqx.Module):
 class Greedy(AbstractChoice):
     """V = max Q; the lowest action wins a tie."""
 
-    def choose(self, q: Table, terminal: Array, slack: Any = 0) -> tuple[Values, Array]:
-        actions = q.shape[1]
+    def choose(self, q: ByAction, terminal: Array, slack: Any = 0) -> tuple[Values, Array]:
+        actions = len(q)
         # Written out, a short maximum fuses with its neighbours into one vector loop.
         unroll = on_cpu() and actions <= 32
-        best = functools.reduce(jnp.maximum, q.T) if unroll else q.max(1)
+        best = functools.reduce(jnp.maximum, q) if unroll else q.max(0)
         enough = best - (4 * unit_roundoff(q.dtype) * jnp.abs(best) + slack)
         if not unroll:
             order = jnp.arange(actions, dtype=jnp.int32)
-            return best, jnp.where(q >= enough[:, None], order, actions - 1).min(1)
-        policy = jnp.full(len(q), actions - 1, jnp.int32)
+            return best, jnp.where(q >= enough, order[:, None], actions - 1).min(0)
+        policy = jnp.full(best.shape, actions - 1, jnp.int32)
         for action in reversed(range(actions - 1)):
-            policy = jnp.where(q[:, action] >= enough, action, policy)
+            policy = jnp.where(q[action] >= enough, action, policy)
         return best, policy
 
 
@@ -153,19 +163,21 @@ class Softmax(AbstractChoice):
 
     temperature: Scalar
 
-    def choose(self, q: Table, terminal: Array, slack: Any = 0) -> tuple[Values, Array]:
-        best = q.max(1)
-        weights = jnp.exp((q - best[:, None]) / self.temperature)
-        total = weights.sum(1)
+    def choose(self, q: ByAction, terminal: Array, slack: Any = 0) -> tuple[Values, Array]:
+        best = q.max(0)
+        weights = jnp.exp((q - best) / self.temperature)
+        total = weights.sum(0)
         bonus = jnp.where(terminal, 0, self.temperature * jnp.log(total))
-        return best + bonus, weights / total[:, None]
+        return best + bonus, (weights / total).T
 
-    def worth(self, q: Table, terminal: Array, policy: Array) -> Values:
+    def worth(self, q: ByAction, terminal: Array, policy: Array) -> Values:
         entropy = -(policy * safe_log(policy)).sum(1)
-        return weigh(policy, q) + jnp.where(terminal, 0, self.temperature * entropy)
+        return super().worth(q, terminal, policy) + jnp.where(
+            terminal, 0, self.temperature * entropy
+        )
 
     def rounding(self, lookahead: Lookahead) -> Scalar:
-        actions = lookahead.rewards.shape[1]
+        actions = len(lookahead.rewards)
         return rounding(actions + 4 + 4 * math.log(actions), self.temperature * (actions > 1))
 
 

@@ -14,11 +14,12 @@ from jaxtyping import Array, Scalar
 from rlcontrol.core.arithmetic import (
     ROUNDING_LIMIT,
     default_tolerance,
+    extremes,
     largest,
     rounding,
-    towards_zero,
+    without_level,
 )
-from rlcontrol.models.kernels import Table, Values
+from rlcontrol.models.kernels import ByAction, Values
 from rlcontrol.planning.backup import AbstractChoice, Lookahead, Problem, taken
 from rlcontrol.planning.linear import Split
 from rlcontrol.planning.methods import AbstractMethod, Adaptive
@@ -33,7 +34,7 @@ class _Iterate(NamedTuple):
     """Values, and what one backup of them showed."""
 
     split: Split
-    q: Table
+    q: ByAction
     policy: Array
     residual: Values
     # max |residual|, and the most that rounding adds to it.
@@ -41,13 +42,12 @@ class _Iterate(NamedTuple):
     noise: Scalar
 
 
-def _examine(lookahead: Lookahead, choice: AbstractChoice, split: Split, q: Table) -> _Iterate:
+def _examine(lookahead: Lookahead, choice: AbstractChoice, split: Split, q: ByAction) -> _Iterate:
     best, policy = choice.choose(q, lookahead.terminal)
     residual = best - split.offsets - split.level
-    shift = towards_zero(residual)
+    shift, size = without_level(residual)
     split, residual = Split(split.level + shift, split.offsets), residual - shift
-    size, spread = largest(residual), largest(split.offsets)
-    noise = rounding(lookahead.terms, spread) + choice.rounding(lookahead)
+    noise = rounding(lookahead.terms, largest(split.offsets)) + choice.rounding(lookahead)
     noise += rounding(6, jnp.abs(split.level) + jnp.abs(shift) + size)
     return _Iterate(split, q, policy, residual, size, noise)
 
@@ -55,7 +55,7 @@ def _examine(lookahead: Lookahead, choice: AbstractChoice, split: Split, q: Tabl
 def _recentred(split: Split, complement: Scalar) -> Split:
     """The same values with the smallest offsets, and no level if the values reach zero."""
     base = split.level / complement
-    shift = jnp.clip(-base, split.offsets.min(), split.offsets.max())
+    shift = jnp.clip(-base, *extremes(split.offsets))
     level = jnp.where(shift == -base, 0, split.level + complement * shift)
     return Split(level, split.offsets - shift)
 
@@ -101,7 +101,7 @@ def _iterate(
 
     zero = jnp.zeros_like(complement)
     first = _examine(lookahead, choice, Split(zero, jnp.zeros_like(anchor)), lookahead.rewards)
-    settled = jnp.array(lookahead.rewards.shape[1] == 1)
+    settled = jnp.array(len(lookahead.rewards) == 1)
     begin = (first, enough(first), settled, steps + 1, slow, zero + jnp.inf, zero)
     end, _, _, steps, slow, _, _ = jax.lax.while_loop(unfinished, improve, begin)
     return end, steps, slow
@@ -128,15 +128,16 @@ def solve(problem: Problem, settings: Settings, member: bool) -> Solution:
     method = settings.method or Adaptive()
     complement, terminal = original.complement, original.terminal
     zero = jnp.zeros_like(complement)
-    unshaped = (original.rewards, original.reward_errors())
 
-    def relative_to(values: Values) -> tuple[Table, Table]:
+    def relative_to(values: Values) -> tuple[ByAction, ByAction]:
         shaped = original.relative_to(values)
         return shaped.rewards, shaped.reward_errors()
 
     def next_round(last: _Round) -> _Round:
         fresh = (last.count == 0) & (settings.start is None)
-        rewards, errors = jax.lax.cond(fresh, lambda _: unshaped, relative_to, last.values)
+        rewards, errors = jax.lax.cond(
+            fresh, lambda _: (original.rewards, original.reward_errors()), relative_to, last.values
+        )
         push = jnp.select([last.phase == _ABOVE, last.phase == _BELOW], [zero + 1, zero - 1], zero)
         lookahead = original.paying(rewards + push * errors)
         end, steps, slow = _iterate(
@@ -148,14 +149,14 @@ def solve(problem: Problem, settings: Settings, member: bool) -> Solution:
         )
         scale = last.scale
         if original.sizes is not None:
-            scale = jnp.maximum(scale, largest(taken(original.sizes, end.q.argmax(1))))
+            scale = jnp.maximum(scale, largest(taken(original.sizes, end.q.argmax(0))))
         last = last._replace(count=last.count + 1, scale=scale, steps=steps, slow=slow)
         refined = _refined(last, end, change, errors, error)
         bracketed = _bracketed(last, jnp.max(push * change) + error)
         return jax.tree.map(lambda a, b: jnp.where(last.phase == _REFINE, a, b), refined, bracketed)
 
     def _refined(
-        last: _Round, end: _Iterate, change: Values, errors: Table, error: Scalar
+        last: _Round, end: _Iterate, change: Values, errors: ByAction, error: Scalar
     ) -> _Round:
         values = jnp.where(terminal, 0, last.values + change)
         scale = jnp.maximum(last.scale, largest(values))

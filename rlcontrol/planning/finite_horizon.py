@@ -178,7 +178,7 @@ def _bracket(
         bound = jnp.maximum(bound, largest(new - new[0]) + error)
         scale = jnp.maximum(scale, largest(moved))
         if plain.sizes is not None:
-            scale = jnp.maximum(scale, largest(taken(plain.sizes, q[1].argmax(1))))
+            scale = jnp.maximum(scale, largest(taken(plain.sizes, q[1].argmax(0))))
         tables = tables.filled(t, moved, policies[0])
         return moved, new - (moved - anchor), tables, error, bound, scale
 
@@ -197,7 +197,7 @@ def accumulate(
     def step(done: Array, x: Timeline) -> Timeline:
         t = done if transpose else horizon - 1 - done
         lookahead = problem.every_action(t).under(policy_at(t))
-        future = lambda values: lookahead.future(values)[:, 0]  # noqa: E731
+        future = lambda values: lookahead.future(values)[0]  # noqa: E731
         if transpose:
             (moved,) = jax.linear_transpose(future, source[0])(row(x, t))
             return with_row(x, t + 1, row(x, t + 1) + moved)

@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from rlcontrol.core.arithmetic import towards_zero
+from rlcontrol.core.arithmetic import without_level
 from rlcontrol.core.batching import in_turn, map_in_chunks
-from rlcontrol.models.kernels import Table, Values
+from rlcontrol.models.kernels import ByAction, Values
 from rlcontrol.objectives import FiniteHorizon
 from rlcontrol.planning import finite_horizon, linear
 from rlcontrol.planning.backup import Follow, Lookahead, Problem, Softmax, safe_log
@@ -22,9 +22,9 @@ from rlcontrol.planning.solution import Solution
 from rlcontrol.policies import at_time, weigh
 
 
-def action_values(lookahead: Lookahead, values: Values) -> Table:
+def action_values(lookahead: Lookahead, values: Values) -> ByAction:
     """Q, with the common level kept out of the sum, where it would cost digits."""
-    level = jax.lax.stop_gradient(towards_zero(values))
+    level = without_level(values)[0]
     return lookahead(values - level) + (1 - lookahead.complement) * level
 
 
@@ -73,7 +73,7 @@ def tangents(problem: Problem, change: Problem, solution: Solution) -> tuple[Arr
         return slope, None
 
     def logits(problem: Any, values: Array) -> Array:
-        q = over_time(problem, lambda lookahead, _, v: action_values(lookahead, v), values)
+        q = over_time(problem, lambda lookahead, _, v: action_values(lookahead, v).T, values)
         # Equal to (Q − V) / τ up to a constant per state, but the primal never holds -inf.
         q = jnp.where(policy > 0, q, 0)
         return q / temperature - safe_log(policy) * problem.choice.temperature / temperature
@@ -98,7 +98,7 @@ def _accumulated(problem: Problem, policy: Array, source: Array) -> Array:
 
     def operator(x: Array) -> Array:
         def future(lookahead: Lookahead, t: Any, following: Values) -> Values:
-            return weigh(at_time(policy, t), lookahead.future(following))
+            return weigh(at_time(policy, t), lookahead.future(following).T)
 
         ahead = over_time(problem, future, x)
         return x - (ahead if x.ndim == 1 else jnp.pad(ahead, ((0, 1), (0, 0))))

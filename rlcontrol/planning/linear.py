@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.scipy.linalg import lu_factor, lu_solve
 from jaxtyping import Array, Float, Scalar
 
-from rlcontrol.core.arithmetic import towards_zero
+from rlcontrol.core.arithmetic import without_level
 from rlcontrol.models.kernels import Values
 from rlcontrol.planning.backup import Lookahead
 
@@ -61,12 +61,12 @@ def by_sweeping(
     def sweep(carry: tuple) -> tuple:
         (level, offsets), term, _, count = carry
         for _ in range(SWEEPS_PER_CHECK):
-            term = chain.future(term)[:, 0]
+            term = chain.future(term)[0]
             offsets = offsets + term
         # A constant's series is known, so only the rest has to die out.
-        shift = towards_zero(term)
+        shift, size = without_level(term)
         total = Split(level + shift, offsets - shift)
-        return total, term - shift, jnp.abs(term - shift).max(), count + SWEEPS_PER_CHECK
+        return total, term - shift, size, count + SWEEPS_PER_CHECK
 
     zero = jnp.zeros((), source.dtype)
     begin = (Split(zero, source), source, zero + jnp.inf, jnp.int32(0))

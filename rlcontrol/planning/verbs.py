@@ -116,7 +116,7 @@ def _q_values(
     model: AbstractModel, objective: AbstractObjective, values: Array
 ) -> tuple[Array, list[Fault]]:
     problem = Problem(model, objective.astype(model.dtype), Greedy())
-    q = gradients.over_time(problem, lambda look, _, v: gradients.action_values(look, v), values)
+    q = gradients.over_time(problem, lambda look, _, v: gradients.action_values(look, v).T, values)
     return q, [not_finite("values", values, ["time", "state"][-values.ndim :])]
 
 
@@ -188,10 +188,12 @@ def _is_matrix_product(batched: tuple[Problem, Settings]) -> bool:
 
 @eqx.filter_custom_jvp
 def _differentiable(problem: Problem, settings: Settings) -> Solution:
+    tiny = problem.model.allowed.size * problem.model.num_states <= 200
     batchable = in_turn(
         functools.partial(_run, member=False),
         member=functools.partial(_run, member=True),
         together=_is_matrix_product,
+        chunk=32 if tiny and isinstance(problem.objective, FiniteHorizon) else 1,
     )
     return batchable((problem, settings))
 

@@ -38,7 +38,7 @@ def read_map(layout: str | Sequence[str]) -> np.ndarray:
             )
         if len(text) != len(rows[0][1]):
             raise ValueError(
-                f"Line {number} of the map has {len(text)} cells, and the first has {len(rows[0][1])}."
+                f"Line {number} of the map has {len(text)} cells, the first {len(rows[0][1])}."
             )
     cells = np.array([list(text.replace("G", "E")) for _, text in rows], "U1")
     if (cells == "S").sum() != 1 or not (cells == "E").any():

@@ -33,7 +33,7 @@ class Sampler(eqx.Module):
         policy = actor.table if isinstance(actor, Deterministic) else None
         fixed = policy is not None and policy.ndim == 1
         self.by_state = fixed and rows is not None and rows.size > states * rows.shape[-1]
-        if self.by_state:
+        if self.by_state and policy is not None:
             rows = jax.vmap(model.at(0).outcome_probabilities)(jnp.arange(states), policy)
         self.rows = None if rows is None else rows_for(rows, draws)
 

@@ -116,8 +116,8 @@ class Episodes(eqx.Module):
         returns: [N]; the discounted sum of the rewards, and of the terminal reward if any.
 
     Example:
-        >>> one = rl.MDP([[[1.0]]], [[2.0]])
-        >>> rl.simulate(one, [0], rl.FiniteHorizon(3), episodes=1, key=jax.random.key(0)).returns.tolist()
+        >>> one, key = rl.MDP([[[1.0]]], [[2.0]]), jax.random.key(0)
+        >>> rl.simulate(one, [0], rl.FiniteHorizon(3), episodes=1, key=key).returns.tolist()
         [6.0]
     """
 
