@@ -3,6 +3,7 @@
 from rlcontrol import problems
 from rlcontrol.core.checks import ConvergenceError
 from rlcontrol.core.memory import TooLargeError
+from rlcontrol.core.sweeps import sweep
 from rlcontrol.learning.fit import Fit
 from rlcontrol.learning.rates import ByVisits
 from rlcontrol.learning.returns import lambda_returns
@@ -38,5 +39,6 @@ __all__ = [
     "simulate",
     "solve",
     "stack",
+    "sweep",
     "td_lambda",
 ]

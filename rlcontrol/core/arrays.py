@@ -92,11 +92,15 @@ def as_key(key: Any) -> Array:
     dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
     if dtype == np.uint32 and shape == (2,):
         return jax.random.wrap_key_data(key)
-    if dtype is None or not jnp.issubdtype(dtype, jax.dtypes.prng_key):
+    if not is_key(key):
         raise ValueError(f"key must be a JAX key, such as jax.random.key(0), got {key!r}.")
     if shape:
         raise ValueError(f"key must be one key, got shape {shape}. For many seeds, use jax.vmap.")
     return key
+
+
+def is_key(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 def is_integer(array: Any) -> bool:

@@ -18,7 +18,7 @@ from jax.custom_batching import custom_vmap
 from jax.extend.core import get_opaque_trace_state
 from jaxtyping import Array, PyTree
 
-from rlcontrol.core.arrays import as_scalar, is_traced
+from rlcontrol.core.arrays import as_scalar, is_key, is_traced
 
 T = TypeVar("T")
 
@@ -106,7 +106,7 @@ _compiled_guard = jax.jit(_guard)
 
 
 def _depend_on(passed: Array, leaf: Any) -> Any:
-    if not eqx.is_array(leaf) or jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+    if not eqx.is_array(leaf) or is_key(leaf):
         return leaf
     leaf = jnp.asarray(leaf)
     if jnp.issubdtype(leaf.dtype, jnp.inexact):

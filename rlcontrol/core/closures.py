@@ -17,6 +17,8 @@ from jax.core import eval_jaxpr
 from jax.extend import core
 from jaxtyping import Array, PyTree
 
+from rlcontrol.core.arrays import is_key
+
 
 class _Program:
     """A jaxpr that equals any other which computes the same."""
@@ -34,7 +36,7 @@ class _Program:
         self.tree = jax.tree.structure(outputs)
         digest = hashlib.sha256(str(jaxpr).encode())
         for constant in _inner_constants(jaxpr):
-            if eqx.is_array(constant) and jnp.issubdtype(constant.dtype, jax.dtypes.prng_key):
+            if is_key(constant):
                 constant = jax.random.key_data(constant)
             digest.update(np.asarray(constant).tobytes())
         self.digest = digest.digest()
@@ -68,7 +70,7 @@ class Closure(eqx.Module):
     def __init__(self, function: Callable[..., Any], *examples: PyTree) -> None:
         # The new lambda gets past JAX's cache of traces, which would return a stale one.
         traced, outputs = jax.make_jaxpr(lambda *x: function(*x), return_shape=True)(*examples)
-        self.captured = [jnp.array(constant) for constant in traced.consts]
+        self.captured = [c if isinstance(c, jax.Array) else jnp.array(c) for c in traced.consts]
         self.program = _Program(traced.jaxpr, outputs)
 
     def __call__(self, *args: PyTree) -> Any:
