@@ -126,3 +126,20 @@ def check_problem(model: Any, objective: Any) -> None:
 
 def horizon_of(objective: AbstractObjective) -> int | None:
     return objective.horizon if isinstance(objective, FiniteHorizon) else None
+
+
+def as_values(
+    name: str, values: Any, model: Any, objective: AbstractObjective, finite: bool = True
+) -> Array:
+    """A table of values for this problem, from an array or from a result that holds one."""
+    values = as_floats(
+        name, values.values if isinstance(values, eqx.Module) else values, model.dtype
+    )  # type: ignore
+    horizon, states = horizon_of(objective), model.num_states
+    if horizon is None:
+        expect_shape(name, values, "values [S]", (states,))
+    else:
+        expect_shape(name, values, "values [T + 1, S]", (horizon + 1, states))
+    return enforce(
+        values, [not_finite(name, values, ["time", "state"][-values.ndim :])] if finite else []
+    )

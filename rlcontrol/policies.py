@@ -32,6 +32,10 @@ def as_table(policy: Any, model: AbstractModel, horizon: int | None) -> Array:
     """Actions as int32 or probabilities in the model's dtype, with the shape checked."""
     if isinstance(policy, MemoryPolicy):
         raise ValueError("A policy with a memory has no table of values. Use simulate for it.")
+    if callable(policy):
+        raise ValueError(
+            "policy must be an array, got a function. Tabulate it: jax.vmap(f)(jnp.arange(S))."
+        )
     if hasattr(policy, "policy"):
         raise ValueError(
             f"policy must be an array, got a {type(policy).__name__}: pass its .policy."

@@ -6,6 +6,7 @@ once, it is a program (static, compared by content) and its captured arrays (lea
 """
 
 import hashlib
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -18,6 +19,12 @@ from jax.extend import core
 from jaxtyping import Array, PyTree
 
 from rlcontrol.core.arrays import is_key
+
+_NEEDS_NUMBERS = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+)
 
 
 class _Program:
@@ -69,7 +76,14 @@ class Closure(eqx.Module):
 
     def __init__(self, function: Callable[..., Any], *examples: PyTree) -> None:
         # The new lambda gets past JAX's cache of traces, which would return a stale one.
-        traced, outputs = jax.make_jaxpr(lambda *x: function(*x), return_shape=True)(*examples)
+        try:
+            traced, outputs = jax.make_jaxpr(lambda *x: function(*x), return_shape=True)(*examples)
+        except _NEEDS_NUMBERS as error:
+            raise ValueError(
+                "Your function gets traced arguments, which cannot index a list or a NumPy array, "
+                "decide an `if`, or go into NumPy or Python's min and max. Use jnp arrays, "
+                "jnp.where and jnp.minimum. The traceback above shows the line."
+            ) from error
         self.captured = [c if isinstance(c, jax.Array) else jnp.array(c) for c in traced.consts]
         self.program = _Program(traced.jaxpr, outputs)
 
@@ -77,16 +91,47 @@ class Closure(eqx.Module):
         flat = eval_jaxpr(self.program.jaxpr, self.captured, *jax.tree.leaves(args))
         return jax.tree.unflatten(self.program.tree, flat)
 
-    def varies_with_last(self) -> PyTree:
-        """For each output, whether it may depend on the last argument."""
-        jaxpr = self.program.jaxpr
-        reached = {id(jaxpr.invars[-1])}
-        for eqn in jaxpr.eqns:
+    def _reached(self) -> set[int]:
+        """The variables that may depend on the last argument."""
+        reached = {id(self.program.jaxpr.invars[-1])}
+        for eqn in self.program.jaxpr.eqns:
             if any(id(operand) in reached for operand in eqn.invars):
                 reached.update(map(id, eqn.outvars))
-        return jax.tree.unflatten(self.program.tree, [id(v) in reached for v in jaxpr.outvars])
+        return reached
+
+    def varies_with_last(self) -> PyTree:
+        """For each output, whether it may depend on the last argument."""
+        reached, outputs = self._reached(), self.program.jaxpr.outvars
+        return jax.tree.unflatten(self.program.tree, [id(v) in reached for v in outputs])
+
+    def lookups_by_last(self, *args: PyTree) -> list[tuple[Array, int]]:
+        """(index, length) wherever the last argument picks one entry of an array.
+
+        JAX clamps an index that is out of range, so that has to be looked for.
+        """
+        jaxpr, reached, found = self.program.jaxpr, self._reached(), []
+        for eqn in jaxpr.eqns:
+            if eqn.primitive is core.primitives.dynamic_slice_p:
+                array, *indices = eqn.invars
+                found += [
+                    pair
+                    for pair in zip(indices, array.aval.shape, strict=False)
+                    if id(pair[0]) in reached
+                ]
+        indices = [index for index, _ in found]
+        probe = jaxpr.replace(outvars=indices, invars=jaxpr.invars, constvars=jaxpr.constvars)
+        values = eval_jaxpr(probe, self.captured, *jax.tree.leaves(args))
+        return [(value, length) for value, (_, length) in zip(values, found, strict=True)]
 
 
 def spec(dtype: Any, *shape: int) -> jax.ShapeDtypeStruct:
     """An example argument."""
     return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def check_arguments(name: str, function: Any, *arguments: str) -> None:
+    """Refuse what cannot be called as `name(*arguments)`."""
+    try:
+        inspect.signature(function).bind(*arguments)
+    except TypeError as error:
+        raise ValueError(f"{name} is called as {name}({', '.join(arguments)}): {error}.") from None

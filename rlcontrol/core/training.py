@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from rlcontrol.core.arrays import as_count, as_key, is_traced, with_row
+from rlcontrol.core.arrays import as_count, as_key, is_key, is_traced, with_row
 from rlcontrol.core.batching import in_turn
-from rlcontrol.core.checks import without_derivative
+from rlcontrol.core.checks import Fault, enforce, without_derivative
 from rlcontrol.core.closures import Closure
 from rlcontrol.core.memory import require_memory, size_of
 from rlcontrol.core.progress import progress_bar
@@ -34,6 +34,10 @@ class AbstractLearner(eqx.Module):
         """The state after one more round; rounds count from 0."""
 
     @abc.abstractmethod
+    def subject(self) -> PyTree:
+        """What is being learned about, which must not change when a run is resumed."""
+
+    @abc.abstractmethod
     def summary(self, state: Any) -> PyTree:
         """What the history holds by default."""
 
@@ -43,6 +47,8 @@ class Run(eqx.Module):
 
     state: Any
     rounds: Array
+    # A sketch of the learner's subject.
+    subject: Array
 
 
 class _Job(eqx.Module):
@@ -57,7 +63,7 @@ class _Job(eqx.Module):
     def advance(self, run: Run) -> tuple[Run, PyTree]:
         # A round's key depends on its number alone, so chunks and resuming change nothing.
         state = self.learner.step(run.state, run.rounds, jax.random.fold_in(self.key, run.rounds))
-        return Run(state, run.rounds + 1), self.entry(state)
+        return Run(state, run.rounds + 1, run.subject), self.entry(state)
 
 
 def train(
@@ -73,8 +79,7 @@ def train(
     updates = as_count("updates", updates, least=0)
     run, key = _begin(learner, as_key(key))
     if resume is not None:
-        _check_resumable(resume, run)
-        run = resume
+        run = _resumed(resume, run)
     job = _Job(learner, None if record is None else Closure(record, run.state), run, key)
     entry = jax.eval_shape(_first_entry, job)
     require_memory(updates * size_of(entry), "The history", "Record less, or use fewer updates.")
@@ -86,7 +91,7 @@ def train(
 @jax.jit
 def _begin(learner: AbstractLearner, key: Array) -> tuple[Run, Array]:
     first, later = jax.random.split(key)
-    return Run(learner.init(first), jnp.zeros((), jnp.int32)), later
+    return Run(learner.init(first), jnp.zeros((), jnp.int32), _sketch(learner.subject())), later
 
 
 @jax.jit
@@ -94,15 +99,35 @@ def _first_entry(job: _Job) -> PyTree:
     return job.entry(job.run.state)
 
 
-def _check_resumable(resume: Run, fresh: Run) -> None:
-    def layout(run: Run) -> list[str]:
-        return [f"{leaf.dtype}{list(leaf.shape)}" for leaf in jax.tree.leaves(run)]
+def _sketch(tree: PyTree) -> Array:
+    """For each leaf, a sum with uneven weights, and how far rounding alone could move it."""
 
-    if type(resume.state) is not type(fresh.state) or layout(resume) != layout(fresh):
-        raise ValueError(
-            f"resume comes from another learner, model or objective: it holds "
-            f"{', '.join(layout(resume))}, and this run needs {', '.join(layout(fresh))}."
+    def one(leaf: Array) -> Array:
+        leaf = jax.lax.stop_gradient(jax.random.key_data(leaf) if is_key(leaf) else leaf).ravel()
+        weights = (jnp.arange(leaf.size, dtype=jnp.uint32) + 1) * jnp.uint32(2654435761) | 1
+        if not jnp.issubdtype(leaf.dtype, jnp.inexact):
+            return jnp.array(
+                [(leaf.astype(jnp.uint32) * weights).sum(dtype=jnp.uint32) % 999983, 0], jnp.float32
+            )
+        terms = jnp.where(jnp.isfinite(leaf), leaf, 0).astype(jnp.float32) * (
+            weights / 2.0**32 - 0.5
+        ).astype(jnp.float32)
+        return jnp.array(
+            [terms.sum(), 1e-4 * jnp.abs(terms).max(initial=0) * leaf.size**0.5], jnp.float32
         )
+
+    return jnp.array([one(jnp.asarray(leaf)) for leaf in jax.tree.leaves(tree)]).reshape(-1, 2)
+
+
+def _resumed(resume: Run, fresh: Run) -> Run:
+    if np.ndim(resume.rounds):
+        raise ValueError("resume holds a batch of runs. Resume them under jax.vmap, as they began.")
+    advice = "resume comes from another learner, model, policy or objective. To begin from its values, pass start=."
+    leaves, (expected, structure) = jax.tree.leaves(resume), jax.tree.flatten(fresh)
+    if [(x.shape, x.dtype) for x in leaves] != [(x.shape, x.dtype) for x in expected]:
+        raise ValueError(advice)
+    changed = (abs(resume.subject[:, 0] - fresh.subject[:, 0]) > fresh.subject[:, 1]).any()
+    return enforce(jax.tree.unflatten(structure, leaves), [Fault(changed, advice)])
 
 
 @functools.partial(jax.jit, static_argnums=1)

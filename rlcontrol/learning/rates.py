@@ -8,7 +8,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from rlcontrol.core.checks import positive
+from rlcontrol.core.checks import fraction
 from rlcontrol.core.closures import Closure, spec
 
 
@@ -87,4 +87,4 @@ def as_rate(learning_rate: Any, dtype: Any) -> AbstractRate | None:
         return learning_rate
     if callable(learning_rate):
         return Scheduled(_one_number(learning_rate, spec(jnp.int32)))
-    return Constant(positive("learning_rate", learning_rate, dtype))
+    return Constant(fraction("learning_rate", learning_rate, dtype))

@@ -44,8 +44,8 @@ class Estimates(eqx.Module):
         turns = self.turns + seen
         usual = self.usual + jnp.where(seen, (counts - self.usual) / jnp.maximum(turns, 1), 0)
         step = rate.rate(round, turns).astype(dtype)
-        # A negative rate would drift away unseen; as NaN it is reported.
-        step = jnp.where(step >= 0, step, jnp.nan)
+        # Any other rate could run away unseen; as NaN it is reported.
+        step = jnp.where((step >= 0) & (step <= 1 + 1e-6), step, jnp.nan)
         divisor: Any = counts.astype(dtype)
         if revisits:
             share = turns.astype(dtype) / jnp.maximum(rate.rounds(round, turns), 1).astype(dtype)

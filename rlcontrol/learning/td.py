@@ -18,7 +18,13 @@ from rlcontrol.learning.returns import lambda_errors
 from rlcontrol.learning.tables import Estimates
 from rlcontrol.learning.totals import totals
 from rlcontrol.models.base import AbstractModel
-from rlcontrol.objectives import AbstractObjective, FiniteHorizon, check_problem, horizon_of
+from rlcontrol.objectives import (
+    AbstractObjective,
+    FiniteHorizon,
+    as_values,
+    check_problem,
+    horizon_of,
+)
 from rlcontrol.policies import as_table
 from rlcontrol.sampling.actors import AbstractActor, actor_for
 from rlcontrol.sampling.environments import Sampler
@@ -37,20 +43,24 @@ class _State(Estimates):
 class _TD(AbstractLearner):
     sampler: Sampler
     actor: AbstractActor
+    policy: Array
     objective: AbstractObjective
     trace_decay: Scalar
     rate: AbstractRate | None
+    start: Array | None
     episodes: int = eqx.field(static=True)
     length: int = eqx.field(static=True)
 
     def init(self, key: Array) -> _State:
         model, objective = self.sampler.model, self.objective
-        values = jnp.zeros(model.num_states, model.dtype)
+        values = jnp.zeros(model.num_states, model.dtype) if self.start is None else self.start
         if isinstance(objective, FiniteHorizon):
             # Where nothing more can happen, the objective gives the value.
             left = jnp.arange(objective.horizon, -1, -1)[:, None]
             known = objective.weights(left) * objective.final_values(model.num_states)
-            values = jnp.where((left == 0) | model.terminal, known, 0)
+            values = jnp.where((left == 0) | model.terminal, known, values)
+        else:
+            values = jnp.where(model.terminal, 0, values)
         return _State.starting_at(values, pace=jnp.zeros(2, model.dtype))
 
     def step(self, state: _State, round: Array, key: Array) -> _State:
@@ -92,11 +102,16 @@ class _TD(AbstractLearner):
         leak = self.objective.complement + self.objective.discount * ends / steps
         level = jnp.where(self.sampler.model.terminal, 0, paths.rewards.sum() / steps / leak)
         state = dataclasses.replace(
-            state, values=jnp.where(round == 0, level, state.values), pace=pace
+            state,
+            values=jnp.where((round == 0) & (self.start is None), level, state.values),
+            pace=pace,
         )
         # Bootstraps from a cut are backups too, so even λ = 1 has some to wait for.
         cuts = (self.episodes - ends) / steps
         return state, Rescaled(2 * (1 - leak) * (1 - self.trace_decay + cuts) / leak)
+
+    def subject(self) -> PyTree:
+        return self.sampler.model, self.policy, self.objective
 
     def summary(self, state: Estimates) -> Scalar:
         first = state.values[0] if state.values.ndim == 2 else state.values
@@ -136,6 +151,7 @@ def td_lambda(
     key: Array,
     learning_rate: Any = None,
     length: int | None = None,
+    start: Any = None,
     record: Callable[[Estimates], PyTree] | None = None,
     resume: Fit | None = None,
     progress: bool | None = None,
@@ -151,6 +167,7 @@ def td_lambda(
             default needs no tuning.
         length: Where to cut episodes that have no horizon. Under a discount, the default is the
             step at which γ^t falls to 1e-3.
+        start: Values to begin from, shaped like the result.
         record: What `history` keeps of the `Estimates` after each round.
         resume: An earlier fit. With the same key, the result is that of one longer run.
         progress: Whether to show a bar; by default, for long runs in a terminal or notebook.
@@ -172,6 +189,7 @@ def td_lambda(
         objective,
         fraction("trace_decay", trace_decay, model.dtype),
         as_rate(learning_rate, model.dtype),
+        None if start is None else as_values("start", start, model, objective),
         episodes=episodes,
         length=length,
     )
@@ -188,6 +206,7 @@ def _learner(
     objective: AbstractObjective,
     trace_decay: Scalar,
     rate: AbstractRate | None,
+    start: Array | None,
     *,
     episodes: int,
     length: int,
@@ -196,5 +215,13 @@ def _learner(
     actor, faults = actor_for(policy, model, draws)
     sampler = Sampler(model, draws, actor)
     return _TD(
-        sampler, actor, objective.astype(model.dtype), trace_decay, rate, episodes, length
+        sampler,
+        actor,
+        policy,
+        objective.astype(model.dtype),
+        trace_decay,
+        rate,
+        start,
+        episodes,
+        length,
     ), faults

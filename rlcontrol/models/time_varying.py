@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, PyTree
 
 from rlcontrol.core.arrays import as_count, row
 from rlcontrol.core.checks import Fault, any_fault, checked, collecting
-from rlcontrol.core.closures import Closure, spec
+from rlcontrol.core.closures import Closure, check_arguments, spec
 from rlcontrol.models.base import AbstractModel, AbstractStationaryModel, check_model, stack
 from rlcontrol.models.validation import Masks
 
@@ -58,6 +58,8 @@ class TimeVarying(AbstractModel):
             if horizon not in (None, len(models)):
                 raise ValueError(f"horizon is {horizon}, but the list has {len(models)} models.")
             model_at, horizon, params = _member, len(models), stack(models)
+        else:
+            check_arguments("model_at", model_at, "t", "params")
         self.steps = as_count("horizon", horizon)
         # A traced t cannot index a NumPy array.
         params = jax.tree.map(lambda x: jnp.asarray(x) if eqx.is_array_like(x) else x, params)
@@ -104,17 +106,7 @@ def _member(t: Array, models: AbstractStationaryModel) -> AbstractStationaryMode
 
 def _step(model_at: Callable, params: PyTree, t: Array) -> tuple[AbstractModel, list[Fault]]:
     with collecting() as faults:
-        try:
-            model = model_at(t, params)
-        except (
-            jax.errors.ConcretizationTypeError,
-            jax.errors.TracerArrayConversionError,
-            jax.errors.TracerIntegerConversionError,
-        ) as error:
-            raise ValueError(
-                "model_at gets a traced t, which cannot index a list or a NumPy array, or decide "
-                "an `if`. Use jnp arrays (or params=) and jnp.where, or pass a list of models."
-            ) from error
+        model = model_at(t, params)
     if not isinstance(model, AbstractStationaryModel):
         raise ValueError(f"Each step needs a model such as MDP, got {type(model).__name__}.")
     check_model(model)
@@ -141,7 +133,11 @@ def _check_steps(build: Closure, masks: Masks, *, steps: int) -> tuple[tuple, li
 
     def faults_at(t: Array) -> list[Fault]:
         model, faults = build(t)
-        return faults + _masked(model, masks)[1]
+        message = "model_at looks up entry {index} of an array that has {size}. Is it shorter than the horizon?"
+        overruns = [
+            Fault((i < 0) | (i >= n), message, index=i, size=n) for i, n in build.lookups_by_last(t)
+        ]
+        return overruns + faults + _masked(model, masks)[1]
 
     failed = jax.lax.map(lambda t: any_fault(faults_at(t)), jnp.arange(steps, dtype=jnp.int32))
     worst = failed.argmax().astype(jnp.int32)

@@ -17,6 +17,7 @@ from rlcontrol.core.arithmetic import (
     extremes,
     largest,
     rounding,
+    unit_roundoff,
     without_level,
 )
 from rlcontrol.models.kernels import ByAction, Values
@@ -191,6 +192,8 @@ def solve(problem: Problem, settings: Settings, member: bool) -> Solution:
     begin = _Round(
         none, none, values, policy, zero + jnp.inf, zero, zero + jnp.inf, no, zero, none, no
     )
+    # If the truth is zero, what is left of a warm start only ever shrinks towards it.
+    begin = begin._replace(scale=largest(values) * unit_roundoff(zero.dtype) ** 2)
     end = jax.lax.while_loop(unproved, next_round, begin)
     scale = jnp.maximum(end.scale, largest(end.values))
     converged = settings.accepts(end.bound, scale, end.at_floor)

@@ -8,15 +8,15 @@ import equinox as eqx
 import jax
 from jaxtyping import Array
 
-from rlcontrol.core.arrays import as_floats, expect_shape
 from rlcontrol.core.batching import in_turn
-from rlcontrol.core.checks import Fault, checked, enforce, not_finite, positive
+from rlcontrol.core.checks import Fault, checked, not_finite, positive
 from rlcontrol.core.memory import require_memory
 from rlcontrol.models.base import AbstractModel
 from rlcontrol.objectives import (
     AbstractObjective,
     Discounted,
     FiniteHorizon,
+    as_values,
     check_problem,
     horizon_of,
 )
@@ -102,13 +102,7 @@ def q_values(model: AbstractModel, objective: AbstractObjective, values: Any) ->
     """
     check_problem(model, objective)
     _check_size(model, objective, model.num_actions)
-    values = as_floats("values", getattr(values, "values", values), model.dtype)
-    horizon, states = horizon_of(objective), model.num_states
-    if horizon is None:
-        expect_shape("values", values, "[S]", (states,))
-    else:
-        expect_shape("values", values, "[T + 1, S]", (horizon + 1, states))
-    return _q_values(model, objective, values)
+    return _q_values(model, objective, as_values("values", values, model, objective, finite=False))
 
 
 @checked
@@ -137,12 +131,7 @@ def _settings(
         )
     if method is not None and not isinstance(method, AbstractMethod):
         raise ValueError(f"method must be ValueIteration() or PolicyIteration(), got {method!r}.")
-    if start is not None:
-        start = as_floats(
-            "start", start.values if isinstance(start, Solution) else start, model.dtype
-        )
-        expect_shape("start", start, "values [S]", (model.num_states,))
-        start = enforce(start, [not_finite("start", start, ["state"])])
+    start = None if start is None else as_values("start", start, model, objective)
     return Settings(None if tol is None else positive("tol", tol, model.dtype), start, method)
 
 

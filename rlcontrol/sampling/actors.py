@@ -55,6 +55,8 @@ class Remembering(AbstractActor):
     remember: Closure
 
     def __init__(self, policy: MemoryPolicy, dtype: Any) -> None:
+        if isinstance(policy, type):
+            raise ValueError(f"policy is a class; pass an instance, such as {policy.__name__}().")
         index, reward = spec(jnp.int32), spec(dtype)
         key = jax.eval_shape(jax.random.key, 0)
         first = jax.eval_shape(lambda state: policy.init(state), index)

@@ -113,8 +113,19 @@ def test_resuming_and_tracing_change_no_bit():
     np.testing.assert_array_equal(
         jax.jit(lambda key: small_run(key=key).history)(KEY), whole.history
     )
-    with pytest.raises(ValueError, match="another learner, model or objective"):
-        small_run(rl.FiniteHorizon(3), resume=whole)
+    for change in (
+        {"objective": rl.FiniteHorizon(3)},
+        {"objective": rl.Discounted(0.6)},
+        {"scale": 1.01},
+    ):
+        with pytest.raises(ValueError, match="another learner, model, policy or objective"):
+            small_run(resume=whole, **change)
+
+
+def test_start_sets_the_first_estimates():
+    np.testing.assert_array_equal(
+        small_run(start=np.arange(5), learning_rate=0).values, np.arange(5)
+    )
 
 
 def test_the_unit_of_the_rewards_does_not_matter():
@@ -147,6 +158,6 @@ def test_bad_settings_are_refused():
     with pytest.raises(ValueError, match="key must be a JAX key"):
         small_run(key=0)
     with pytest.raises(rl.ConvergenceError, match="diverged"):
-        small_run(learning_rate=lambda round: -1.0)
+        small_run(learning_rate=lambda round: 2.5)
     with pytest.raises(ValueError, match="cannot be differentiated"):
         jax.grad(lambda scale: small_run(scale=scale).values[0])(1.0)

@@ -72,12 +72,20 @@ def test_a_mask_that_varies_binds_policies():
         rl.evaluate(model, np.full(5, 2), YEAR)
 
 
+@pytest.mark.parametrize(
+    "pick", [lambda t, r: r[t], lambda t, r: r[t, 0, 0] * R[0], lambda t, r: r.T[:, :, t].T]
+)
+def test_params_shorter_than_the_horizon_are_refused(pick):
+    with pytest.raises(ValueError, match=r"step 4.*entry 4 of an array that has 4"):
+        rl.TimeVarying(lambda t, r: rl.MDP(P[0], pick(t, r)), 5, params=R)
+
+
 def test_a_bad_step_is_named():
     rewards = R.copy()
     rewards[2, 1, 0] = np.nan
     with pytest.raises(ValueError, match="step 2: rewards holds NaN at state 1, action 0"):
         rl.TimeVarying(lambda t, r: rl.MDP(P[0], r[t]), 4, params=rewards)
-    with pytest.raises(ValueError, match="traced t"):
+    with pytest.raises(ValueError, match="traced arguments"):
         rl.TimeVarying(lambda t, _: rl.MDP(P[0], R[t]), 4)
 
 

@@ -115,3 +115,10 @@ def test_overflow_is_reported_even_in_a_large_model(objective):
     model = rl.MDP(np.full((70, 1, 70), 1 / 70), np.full((70, 1), 1e38))
     with pytest.raises(rl.ConvergenceError, match="overflow"):
         rl.solve(model, objective)
+
+
+def test_a_warm_start_on_a_problem_worth_nothing():
+    p, _ = oracles.random_arrays(0)
+    model = rl.MDP(p, np.zeros((5, 3)), terminal=np.arange(5) == 0)
+    best = rl.solve(model, rl.Discounted(0.9), start=np.arange(5), method=rl.ValueIteration())
+    assert np.abs(best.values).max() <= best.error_bound < 1e-12
