@@ -10,8 +10,12 @@ from rlcontrol.learning.returns import lambda_returns
 from rlcontrol.learning.td import td_lambda
 from rlcontrol.models.base import stack
 from rlcontrol.models.dense import MDP
+from rlcontrol.models.dynamics import DynamicsMDP, from_dynamics
+from rlcontrol.models.post_decision import PostDecisionMDP
+from rlcontrol.models.sparse import SparseMDP
 from rlcontrol.models.time_varying import TimeVarying
-from rlcontrol.objectives import Discounted, FiniteHorizon
+from rlcontrol.objectives import AverageReward, Discounted, FiniteHorizon, TotalReward
+from rlcontrol.planning.distributions import occupancy, state_distributions, stationary_distribution
 from rlcontrol.planning.methods import PolicyIteration, ValueIteration
 from rlcontrol.planning.solution import Solution
 from rlcontrol.planning.verbs import evaluate, q_values, solve
@@ -40,5 +44,14 @@ __all__ = [
     "solve",
     "stack",
     "sweep",
+    "AverageReward",
+    "TotalReward",
+    "occupancy",
+    "state_distributions",
+    "stationary_distribution",
+    "DynamicsMDP",
+    "from_dynamics",
+    "PostDecisionMDP",
+    "SparseMDP",
     "td_lambda",
 ]

@@ -100,6 +100,38 @@ class Discounted(AbstractObjective):
         self.complement = enforce(rest, faults)
 
 
+class AbstractUndiscounted(AbstractObjective):
+    complement: Scalar
+
+    def __init__(self) -> None:
+        self.complement = np.zeros(())  # type: ignore
+
+
+class AverageReward(AbstractUndiscounted):
+    """Maximise the gain: the mean reward per step in the long run, which may differ by state.
+
+    A solution's `values` is then the bias h of its policy, with a long-run mean of zero.
+
+    Example:
+        >>> flip = rl.MDP([[[0, 1]], [[1, 0]]], [[0], [4]])
+        >>> best = rl.solve(flip, rl.AverageReward())
+        >>> best.gain.tolist(), best.values.tolist()
+        ([2.0, 2.0], [-1.0, 1.0])
+    """
+
+
+class TotalReward(AbstractUndiscounted):
+    """Maximise the sum of all rewards: the limit of the discounted value as γ goes to 1.
+
+    It is -inf where the gain is negative. A positive gain is an error.
+
+    Example:
+        >>> leaky = rl.MDP([[[0.5, 0.5]], [[0, 1]]], [[1], [0]], terminal=[False, True])
+        >>> rl.solve(leaky, rl.TotalReward()).values.tolist()
+        [2.0, 0.0]
+    """
+
+
 def _wide(name: str, value: Any) -> Any:
     """Floats with all their digits: float64 on the host, unless they are traced."""
     array = as_array(name, value)

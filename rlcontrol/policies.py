@@ -2,7 +2,6 @@
 
 from typing import Any, Protocol, runtime_checkable
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, PyTree
 
@@ -85,9 +84,9 @@ def validated(table: Array, model: AbstractModel) -> tuple[Array, list[Fault]]:
     live = ~model.terminal
     if is_integer(table):
         outside = (table < 0) | (table >= model.num_actions)
-        message = f"policy takes action {{value}} {place}, outside 0..{model.num_actions - 1}."
+        message = f"policy takes action {{action}} {place}, outside 0..{model.num_actions - 1}."
         shape = jnp.broadcast_shapes(table.shape, allowed.shape[:-1])
-        faults = [Fault(jnp.broadcast_to(outside & live, shape), message, axes, value=table)]
+        faults = [Fault(jnp.broadcast_to(outside & live, shape), message, axes, action=table)]
         table = jnp.where(outside, 0, table)
         forbidden, action = weigh(table, allowed) == 0, table
     else:
@@ -96,8 +95,8 @@ def validated(table: Array, model: AbstractModel) -> tuple[Array, list[Fault]]:
         faults = rows.faults(name, axes[1 - table.ndim :], live)
         wasted: Bool[Array, "... S A"] = (table > 0) & ~allowed
         forbidden, action = wasted.any(-1), wasted.argmax(-1)
-    message = f"policy takes action {{value}} {place}, where it is not allowed."
+    message = f"policy takes action {{action}} {place}, where it is not allowed."
     return table, [
         *faults,
-        Fault(forbidden & live, message, axes, value=jax.lax.stop_gradient(action)),
+        Fault(forbidden & live, message, axes, action=action),
     ]

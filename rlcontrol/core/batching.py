@@ -4,6 +4,7 @@ Left alone, `vmap` moves the batch inside the loop, so each step streams every m
 memory. A CPU is several times faster when it finishes one member, in cache, before the next.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import TypeVar
@@ -11,6 +12,7 @@ from typing import TypeVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.custom_batching import custom_vmap
 from jaxtyping import Array, PyTree
 
@@ -71,21 +73,41 @@ def _anywhere_batch(_: int, __: list, flags: Array) -> tuple[Array, bool]:
 
 def map_in_chunks(function: Callable[[In], Out], inputs: In, cost: int, budget: int = 2**20) -> Out:
     """`vmap(function)(inputs)`, with about `budget / cost` members in memory at a time."""
-    size = len(jax.tree.leaves(inputs)[0])
     chunk = max(1, budget // max(cost, 1))
-    if size <= chunk:
-        return jax.vmap(function)(inputs)
-    if chunk == 1:
+    if chunk == 1 < len(jax.tree.leaves(inputs)[0]):
         return jax.lax.map(function, inputs)
+    return in_chunks(jax.vmap(function), inputs, chunk)
+
+
+def in_chunks(function: Callable[[In], Out], inputs: In, chunk: int) -> Out:
+    """`function(inputs)` for one that treats each row by itself, at most `chunk` rows at a time."""
+    size = len(jax.tree.leaves(inputs)[0])
+    if size <= chunk:
+        return function(inputs)
     chunk = math.ceil(size / math.ceil(size / chunk))
 
     def fill(index: Array, results: Out) -> Out:
         # The last chunk overlaps the one before, which saves compiling for a remainder.
         start = jnp.minimum(index * chunk, size - chunk)
         part = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, start, chunk), inputs)
-        put = lambda whole, new: jax.lax.dynamic_update_slice_in_dim(whole, new, start, 0)  # noqa: E731
-        return jax.tree.map(put, results, jax.vmap(function)(part))
+        put = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
+        return jax.tree.map(put, results, function(part))
 
-    shapes = jax.eval_shape(jax.vmap(function), inputs)
-    empty = jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), shapes)
+    shapes = jax.eval_shape(function, jax.tree.map(lambda x: x[:chunk], inputs))
+    empty = jax.tree.map(lambda s: jnp.zeros((size, *s.shape[1:]), s.dtype), shapes)
     return jax.lax.fori_loop(0, math.ceil(size / chunk), fill, empty)
+
+
+def fold(term: Callable[[Array], Out], count: int, unroll: int = 16) -> Out:
+    """Σ term(k) for k below `count`, one at a time, so that the terms are never all in memory."""
+
+    def join(total: Out, index: Array) -> Out:
+        return jax.tree.map(jnp.add, total, term(index))
+
+    if count <= unroll:
+        return functools.reduce(join, map(np.int32, range(1, count)), term(np.int32(0)))  # type: ignore
+    zero = jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), jax.eval_shape(term, np.int32(0)))
+    step = jax.checkpoint(lambda total, index: (join(total, index), None))
+    return jax.lax.scan(
+        step, zero, jnp.arange(count, dtype=jnp.int32), unroll=1 if on_cpu() else 16
+    )[0]

@@ -19,6 +19,7 @@ from jax.extend.core import get_opaque_trace_state
 from jaxtyping import Array, PyTree
 
 from rlcontrol.core.arrays import as_scalar, is_key, is_traced
+from rlcontrol.core.labels import Labels, labels_in
 
 T = TypeVar("T")
 
@@ -43,6 +44,7 @@ class Fault(eqx.Module):
     message: str = eqx.field(static=True)
     axes: tuple[str, ...] = eqx.field(static=True)
     kind: type[Exception] = eqx.field(static=True)
+    labels: Labels
 
     def __init__(
         self,
@@ -50,10 +52,24 @@ class Fault(eqx.Module):
         message: str,
         axes: Sequence[str] = (),
         kind: type[Exception] = ValueError,
+        labels: Labels | None = None,
         **details: Any,
     ) -> None:
         self.where, self.message, self.axes, self.kind = where, message, tuple(axes), kind
+        self.labels = labels or Labels()
         self.details = {name: _with_rank(value, np.ndim(where)) for name, value in details.items()}
+
+    def restated(self, prefix: str = "", labels: Labels | None = None, **details: Any) -> "Fault":
+        labels = self.labels if self.labels != Labels() else labels
+        return Fault(
+            self.where,
+            prefix + self.message,
+            self.axes,
+            self.kind,
+            labels,
+            **details,
+            **self.details,
+        )
 
     def error(self) -> Exception:
         """The exception for the first place that is wrong."""
@@ -62,7 +78,9 @@ class Fault(eqx.Module):
         member = place[: len(place) - len(self.axes)]
         fields = dict(zip(self.axes, place[len(member) :], strict=True))
         found = {name: d[place].item() for name, d in zip(self.details, details, strict=True)}
-        text = self.message.format(**fields, **found)
+        text = self.message.format(
+            **{k: self.labels.describe(k, x) for k, x in (fields | found).items()}
+        )
         if member:
             text += f" (Batch member {', '.join(map(str, member))}.)"
         return self.kind(text)
@@ -153,22 +171,28 @@ def enforce(result: T, faults: Sequence[Fault]) -> T:
 def checked(function: Callable[..., tuple[T, Sequence[Fault]]]) -> Callable[..., T]:
     """Compile a function that returns a result and its faults, and enforce them.
 
-    Positional arguments are pytrees of arrays; keyword arguments are static.
+    Positional arguments are pytrees of arrays; keyword arguments are static. Messages use any
+    labels among the arguments.
     """
+
+    def labelled(args: PyTree, static: Any) -> tuple[T, list[Fault]]:
+        result, faults = function(*args, **dict(static))
+        labels = labels_in(args)
+        return result, [fault.restated(labels=labels) for fault in faults]
 
     @functools.partial(jax.jit, static_argnums=1)
     def plain(args: PyTree, static: tuple) -> tuple[T, Sequence[Fault], Array]:
-        result, faults = function(*args, **dict(static))
+        result, faults = labelled(args, static)
         return result, faults, any_fault(faults)
 
     @functools.partial(jax.jit, static_argnums=1)
     def guarded(args: PyTree, static: tuple) -> T:
-        return enforce(*function(*args, **dict(static)))
+        return enforce(*labelled(args, static))
 
     @functools.wraps(function)
     def call(*args: Any, **static: Any) -> T:
         if _collected([]):
-            return enforce(*function(*jax.tree.map(jnp.asarray, args), **static))
+            return enforce(*labelled(jax.tree.map(jnp.asarray, args), static))
         if is_traced(args):
             return guarded(args, tuple(static.items()))
         result, faults, failed = plain(args, tuple(static.items()))

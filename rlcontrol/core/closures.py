@@ -135,3 +135,8 @@ def check_arguments(name: str, function: Any, *arguments: str) -> None:
         inspect.signature(function).bind(*arguments)
     except TypeError as error:
         raise ValueError(f"{name} is called as {name}({', '.join(arguments)}): {error}.") from None
+
+
+def as_params(params: PyTree) -> PyTree:
+    """Numbers as JAX arrays: a traced index works on those, and they are captured, not compiled in."""
+    return jax.tree.map(lambda x: jnp.asarray(x) if eqx.is_array_like(x) else x, params)

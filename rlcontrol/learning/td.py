@@ -20,6 +20,7 @@ from rlcontrol.learning.totals import totals
 from rlcontrol.models.base import AbstractModel
 from rlcontrol.objectives import (
     AbstractObjective,
+    AverageReward,
     FiniteHorizon,
     as_values,
     check_problem,
@@ -100,6 +101,7 @@ class _TD(AbstractLearner):
         pace = state.pace + (seen - state.pace) / (round + 1)
         steps, ends = jnp.maximum(pace[0], 1), pace[1]
         leak = self.objective.complement + self.objective.discount * ends / steps
+        leak = jnp.where(leak > 0, leak, 1 / self.length)
         level = jnp.where(self.sampler.model.terminal, 0, paths.rewards.sum() / steps / leak)
         state = dataclasses.replace(
             state,
@@ -181,6 +183,11 @@ def td_lambda(
         True
     """
     check_problem(model, objective)
+    if isinstance(objective, AverageReward):
+        raise ValueError(
+            "td_lambda estimates a sum of rewards, and under AverageReward that has no limit. "
+            "The returns of simulate estimate the gain."
+        )
     episodes, length = as_count("episodes", episodes), episode_length(objective, length, 1e-3)
     require_room(episodes, length, model.dtype)
     learner = _learner(

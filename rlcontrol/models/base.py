@@ -2,21 +2,31 @@
 
 import abc
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from rlcontrol.core.arrays import is_traced
+from rlcontrol.core.labels import Labels, Names
 from rlcontrol.models.kernels import AbstractKernel, Table
 
 if TYPE_CHECKING:
     from rlcontrol.models.dense import MDP
+    from rlcontrol.models.sparse import SparseMDP
 
 T = TypeVar("T")
+
+
+class Outcomes(NamedTuple):
+    """Every outcome of every pair. A next state may repeat."""
+
+    next_states: Int[Array, "S A K"]
+    probabilities: Float[Array, "S A K"]
+    rewards: Float[Array, "S A"] | Float[Array, "S A K"]
 
 
 class AbstractModel(eqx.Module):
@@ -25,6 +35,21 @@ class AbstractModel(eqx.Module):
     allowed: eqx.AbstractVar[Bool[Array, "S A"]]
     terminal: eqx.AbstractVar[Bool[Array, " S"]]
     initial: eqx.AbstractVar[Float[Array, " S"]]
+    labels: eqx.AbstractVar[Labels]
+
+    def __repr__(self) -> str:
+        batch = self.terminal.shape[:-1]
+        parts = [f"{self.num_states:,} states", f"{self.num_actions:,} actions", str(self.dtype)]
+        parts += [f"{self.horizon:,} steps"] if self.horizon else []
+        return f"{type(self).__name__}({', '.join(parts + [f'batch {batch}'] * bool(batch))})"
+
+    @property
+    def state_labels(self) -> Names:
+        return self.labels.states
+
+    @property
+    def action_labels(self) -> Names:
+        return self.labels.actions
 
     @property
     def num_states(self) -> int:
@@ -99,8 +124,26 @@ class AbstractStationaryModel(AbstractModel):
     def outcome(self, state: Array, action: Array, index: Array) -> tuple[Array, Array]:
         """The next state and the reward of one outcome."""
 
+    @property
     @abc.abstractmethod
-    def to_dense(self) -> "MDP": ...
+    def num_outcomes(self) -> int:
+        """K."""
+
+    @abc.abstractmethod
+    def outcomes(self) -> Outcomes:
+        """All of them at once; the caller checks that S · A · K numbers fit."""
+
+    def to_dense(self) -> "MDP":
+        """The same problem as an `MDP`. Outcomes with one next state get their mean reward."""
+        from rlcontrol.models.conversions import to_dense
+
+        return to_dense(self)
+
+    def to_sparse(self) -> "SparseMDP":
+        """The same problem as a `SparseMDP`."""
+        from rlcontrol.models.conversions import to_sparse
+
+        return to_sparse(self)
 
 
 def check_model(model: Any) -> None:

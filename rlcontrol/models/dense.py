@@ -8,7 +8,8 @@ from jaxtyping import Array, Bool, Float
 from rlcontrol.core.arithmetic import sum_and_size
 from rlcontrol.core.arrays import as_floats, float_dtype, take
 from rlcontrol.core.checks import Fault, checked
-from rlcontrol.models.base import AbstractStationaryModel
+from rlcontrol.core.labels import Labels
+from rlcontrol.models.base import AbstractStationaryModel, Outcomes
 from rlcontrol.models.kernels import DenseKernel, Table
 from rlcontrol.models.validation import (
     AT_PAIR,
@@ -31,6 +32,8 @@ class MDP(AbstractStationaryModel):
         allowed: A boolean mask [state, action].
         terminal: A boolean mask [state]. Such a state is never left and earns no running reward.
         initial: A state, or a distribution; by default uniform over those that are not terminal.
+        state_labels: A name for each state, shown in errors and results.
+        action_labels: The same for actions.
 
     Example:
         >>> machine = rl.MDP([[[0.9, 0.1], [1, 0]], [[0, 1], [1, 0]]], [[5, -1], [0, -4]])
@@ -43,6 +46,7 @@ class MDP(AbstractStationaryModel):
     allowed: Bool[Array, "S A"]
     terminal: Bool[Array, " S"]
     initial: Float[Array, " S"]
+    labels: Labels
     terms: Array
 
     def __init__(
@@ -53,14 +57,18 @@ class MDP(AbstractStationaryModel):
         allowed: Any = None,
         terminal: Any = None,
         initial: Any = None,
+        state_labels: Any = None,
+        action_labels: Any = None,
     ) -> None:
         dtype = float_dtype(transitions, rewards)
         transitions = as_floats("transitions", transitions, dtype)
         rewards = as_floats("rewards", rewards, dtype)
         _check_shapes(transitions.shape, rewards.shape)
-        masks = Masks.given(allowed, terminal, initial, transitions.shape[:2], dtype)
+        masks = Masks.given(
+            transitions.shape[:2], dtype, allowed, terminal, initial, state_labels, action_labels
+        )
         self.transitions, self.rewards, masks, self.terms = _build(transitions, rewards, masks)
-        self.allowed, self.terminal, self.initial = masks
+        self.allowed, self.terminal, self.initial, self.labels = masks
 
     @property
     def kernel(self) -> DenseKernel:
@@ -74,6 +82,18 @@ class MDP(AbstractStationaryModel):
 
     def outcome(self, state: Array, action: Array, index: Array) -> tuple[Array, Array]:
         return index, take(self.rewards, *(state, action, index)[: self.rewards.ndim])
+
+    def outcomes(self) -> Outcomes:
+        shape = self.transitions.shape
+        return Outcomes(
+            jnp.broadcast_to(jnp.arange(shape[-1], dtype=jnp.int32), shape),
+            self.transitions,
+            self.rewards,
+        )
+
+    @property
+    def num_outcomes(self) -> int:
+        return self.num_states
 
     def to_dense(self) -> "MDP":
         return self

@@ -11,7 +11,8 @@ from jaxtyping import Array, Bool, Float, PyTree
 
 from rlcontrol.core.arrays import as_count, row
 from rlcontrol.core.checks import Fault, any_fault, checked, collecting
-from rlcontrol.core.closures import Closure, check_arguments, spec
+from rlcontrol.core.closures import Closure, as_params, check_arguments, spec
+from rlcontrol.core.labels import Labels
 from rlcontrol.models.base import AbstractModel, AbstractStationaryModel, check_model, stack
 from rlcontrol.models.validation import Masks
 
@@ -52,6 +53,8 @@ class TimeVarying(AbstractModel):
         allowed: Any = None,
         terminal: Any = None,
         initial: Any = None,
+        state_labels: Any = None,
+        action_labels: Any = None,
     ) -> None:
         if not callable(model_at):
             models = list(model_at)
@@ -61,11 +64,19 @@ class TimeVarying(AbstractModel):
         else:
             check_arguments("model_at", model_at, "t", "params")
         self.steps = as_count("horizon", horizon)
-        # A traced t cannot index a NumPy array.
-        params = jax.tree.map(lambda x: jnp.asarray(x) if eqx.is_array_like(x) else x, params)
-        build = Closure(functools.partial(_step, model_at, params), spec(jnp.int32))
+        build = Closure(functools.partial(_step, model_at, as_params(params)), spec(jnp.int32))
         example = jax.eval_shape(lambda: build(jnp.int32(0))[0])
-        masks = Masks.given(allowed, terminal, initial, example.allowed.shape, example.dtype)
+        masks = Masks.given(
+            example.allowed.shape,
+            example.dtype,
+            allowed,
+            terminal,
+            initial,
+            state_labels,
+            action_labels,
+        )
+        if masks.labels == Labels():
+            masks = masks._replace(labels=example.labels)
         self.build, self.first, self.masks = _check_steps(build, masks, steps=self.steps)
 
     @property
@@ -79,6 +90,10 @@ class TimeVarying(AbstractModel):
     @property
     def initial(self) -> Float[Array, " S"]:
         return self.first.initial
+
+    @property
+    def labels(self) -> Labels:
+        return self.masks.labels
 
     @property
     def horizon(self) -> int:
@@ -97,7 +112,13 @@ class TimeVarying(AbstractModel):
         return jax.lax.map(lambda t: self.at(t).allowed, jnp.arange(self.steps))
 
     def to_dense(self) -> "TimeVarying":
-        return TimeVarying(lambda t, model: model.at(t).to_dense(), self.steps, params=self)
+        return TimeVarying(
+            lambda t, model: model.at(t).to_dense(),
+            self.steps,
+            params=self,
+            state_labels=self.state_labels,
+            action_labels=self.action_labels,
+        )
 
 
 def _member(t: Array, models: AbstractStationaryModel) -> AbstractStationaryModel:
@@ -120,7 +141,7 @@ def _masked(
     masks = masks._replace(terminal=masks.terminal | model.terminal)
     allowed = model.allowed if masks.allowed is None else model.allowed & masks.allowed
     masks, faults = masks._replace(allowed=allowed).completed(allowed, model.dtype)
-    return eqx.tree_at(lambda m: (m.allowed, m.terminal, m.initial), model, tuple(masks)), faults
+    return eqx.tree_at(lambda m: (m.allowed, m.terminal, m.initial), model, masks[:3]), faults
 
 
 @checked
@@ -141,8 +162,5 @@ def _check_steps(build: Closure, masks: Masks, *, steps: int) -> tuple[tuple, li
 
     failed = jax.lax.map(lambda t: any_fault(faults_at(t)), jnp.arange(steps, dtype=jnp.int32))
     worst = failed.argmax().astype(jnp.int32)
-    faults = [
-        Fault(f.where, "At step {step}: " + f.message, f.axes, f.kind, step=worst, **f.details)
-        for f in faults_at(worst)
-    ]
+    faults = [f.restated("At step {step}: ", step=worst) for f in faults_at(worst)]
     return (build, _masked(first, masks)[0], masks), faults

@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float
 from rlcontrol.core.arithmetic import reduce_together, unit_roundoff
 from rlcontrol.core.arrays import as_array, as_floats, as_indices, expect_shape, is_integer
 from rlcontrol.core.checks import Fault
+from rlcontrol.core.labels import Labels
 
 ROW_TOLERANCE = 1e-4
 PAIR = ("state", "action")
@@ -97,16 +98,25 @@ class Masks(NamedTuple):
     allowed: Any
     terminal: Any
     initial: Any
+    labels: Labels
 
     @classmethod
     def given(
-        cls, allowed: Any, terminal: Any, initial: Any, shape: tuple[int, ...], dtype: Any
+        cls,
+        shape: tuple[int, ...],
+        dtype: Any,
+        allowed: Any,
+        terminal: Any,
+        initial: Any,
+        state_labels: Any,
+        action_labels: Any,
     ) -> "Masks":
         """Check the dtypes and shapes for a model of `shape` = (S, A)."""
         return cls(
             _as_mask("allowed", allowed, "[state, action]", shape),
             _as_mask("terminal", terminal, "[state]", shape[:1]),
             _as_initial(initial, shape[0], dtype),
+            Labels.given(state_labels, action_labels, shape),
         )
 
     def ends(self, num_states: int) -> Bool[Array, " S"]:
@@ -124,7 +134,7 @@ class Masks(NamedTuple):
             "If the run ends there, say so with terminal=."
         )
         initial, faults = _start_distribution(self.initial, terminal, dtype)
-        masks = Masks(allowed | stuck[:, None], terminal, initial)
+        masks = Masks(allowed | stuck[:, None], terminal, initial, self.labels)
         return masks, [Fault(stuck & ~terminal, message, ["state"]), *faults]
 
     @property

@@ -1,6 +1,7 @@
 """The one Bellman backup: a model's lookahead, then a rule that chooses."""
 
 import abc
+import dataclasses
 import functools
 import math
 from typing import Any
@@ -25,6 +26,7 @@ class Lookahead(eqx.Module):
         rewards: Mean rewards; -inf where forbidden, and zero in terminal states.
         sizes: The size of the terms that each reward was summed from; None if it is exact.
         complement: 1 − γ.
+        factorable: Whether a policy's S × S matrix is small, outright or beside the model.
     """
 
     kernel: AbstractKernel
@@ -32,6 +34,7 @@ class Lookahead(eqx.Module):
     rewards: ByAction
     sizes: ByAction | None
     complement: Scalar
+    factorable: bool = eqx.field(static=True)
 
     @classmethod
     def of(cls, model: AbstractStationaryModel, complement: Scalar) -> "Lookahead":
@@ -39,7 +42,11 @@ class Lookahead(eqx.Module):
         allowed, ends = model.allowed.T, model.terminal
         rewards = jnp.where(allowed, jnp.where(ends, 0, rewards.T), -jnp.inf)
         sizes = None if sizes is None else jnp.where(allowed & ~ends, sizes.T, 0)
-        return cls(model.kernel, model.terminal, rewards, sizes, complement)
+        states, kernel = model.num_states, model.kernel
+        factorable = (
+            states <= 512 or sum(leaf.size for leaf in jax.tree.leaves(kernel)) > 2.5 * states**2
+        )
+        return cls(kernel, model.terminal, rewards, sizes, complement, factorable)
 
     @property
     def terms(self) -> Array:
@@ -54,27 +61,30 @@ class Lookahead(eqx.Module):
     def __call__(self, values: Values, expect: Any = None) -> ByAction:
         return self.rewards + self.future(values, expect)
 
+    def change(self, values: Values) -> tuple[ByAction, ByAction]:
+        """Σ P (v(s') − v(s)), and Σ P |v(s') − v(s)|."""
+        return jax.tree.map(
+            lambda part: jnp.where(self.terminal, 0, part), self.kernel.change(values)
+        )
+
     def relative_to(self, anchor: Values) -> "Lookahead":
         """The same problem for v − anchor: r + γ P anchor − anchor stands in for the rewards.
 
         Formed from differences, it keeps its digits however large the anchor is, and what is
         left to solve for is small. This is what makes float32 enough.
         """
-        change, distance = (
-            (1 - self.complement) * jnp.where(self.terminal, 0, part)
-            for part in self.kernel.change(anchor)
-        )
+        change, distance = ((1 - self.complement) * part for part in self.change(anchor))
         leak = self.complement * anchor
         sizes = jnp.where(
-            jnp.isneginf(self.rewards), 0, self._own_sizes() + distance + jnp.abs(leak)
+            jnp.isneginf(self.rewards), 0, self.own_sizes() + distance + jnp.abs(leak)
         )
         return self.paying(self.rewards + change - leak, sizes)
 
-    def _own_sizes(self) -> ByAction:
+    def own_sizes(self) -> ByAction:
         return jnp.abs(_open(self.rewards)) if self.sizes is None else self.sizes
 
     def paying(self, rewards: ByAction, sizes: ByAction | None = None) -> "Lookahead":
-        return Lookahead(self.kernel, self.terminal, rewards, sizes, self.complement)
+        return dataclasses.replace(self, rewards=rewards, sizes=sizes)
 
     def reward_errors(self) -> ByAction:
         """How far each reward may be from its exact value."""
@@ -88,10 +98,12 @@ class Lookahead(eqx.Module):
         else:
             rewards, sizes = (
                 weigh(policy, _open(self.rewards).T),
-                weigh(policy, self._own_sizes().T),
+                weigh(policy, self.own_sizes().T),
             )
         rewards, sizes = jax.tree.map(lambda x: x[None], (rewards, sizes))
-        return Lookahead(self.kernel.under(policy), self.terminal, rewards, sizes, self.complement)
+        return dataclasses.replace(
+            self, kernel=self.kernel.under(policy), rewards=rewards, sizes=sizes
+        )
 
 
 def _open(table: ByAction) -> ByAction:

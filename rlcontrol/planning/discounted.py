@@ -5,6 +5,7 @@ magnifies rounding, so the answer is refined in rounds: each solves for what the
 with rewards taken relative to it.
 """
 
+import dataclasses
 from typing import NamedTuple
 
 import jax
@@ -90,7 +91,7 @@ def _iterate(
         goal = jnp.maximum(
             jnp.maximum(goal, now.noise / 4) / 2, jnp.where(settled, 0, now.size / 100)
         )
-        step = method.step(lookahead.under(now.policy), now.residual, goal, slow)
+        step = method.step(lookahead, now.policy, now.residual, goal, slow)
         split = _recentred(now.split.plus(step.change), complement)
         new = _examine(lookahead, choice, split, lookahead(split.offsets))
         settled = (new.policy == now.policy).all() | (new.size < now.size / 1000)
@@ -106,6 +107,15 @@ def _iterate(
     begin = (first, enough(first), settled, steps + 1, slow, zero + jnp.inf, zero)
     end, _, _, steps, slow, _, _ = jax.lax.while_loop(unfinished, improve, begin)
     return end, steps, slow
+
+
+def farsighted_policy(lookahead: Lookahead, choice: AbstractChoice) -> Array:
+    """A policy that is about optimal at discount 0.999: a cheap start for undiscounted problems."""
+    zero, none = jnp.zeros_like(lookahead.complement), jnp.zeros_like(lookahead.rewards[0])
+    lookahead = dataclasses.replace(lookahead, complement=zero + 1e-3)
+    return _iterate(lookahead, choice, Adaptive(1000), Settings(), none, jnp.int32(0), zero)[
+        0
+    ].policy
 
 
 class _Round(NamedTuple):
@@ -190,7 +200,7 @@ def solve(problem: Problem, settings: Settings, member: bool) -> Solution:
     policy = choice.choose(original.rewards, terminal)[1]
     none, no = jnp.int32(0), jnp.array(False)
     begin = _Round(
-        none, none, values, policy, zero + jnp.inf, zero, zero + jnp.inf, no, zero, none, no
+        none, none, values, policy, zero + jnp.inf, zero, zero + jnp.inf, no, zero, none, zero
     )
     # If the truth is zero, what is left of a warm start only ever shrinks towards it.
     begin = begin._replace(scale=largest(values) * unit_roundoff(zero.dtype) ** 2)

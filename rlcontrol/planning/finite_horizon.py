@@ -199,7 +199,7 @@ def accumulate(
         lookahead = problem.every_action(t).under(policy_at(t))
         future = lambda values: lookahead.future(values)[0]  # noqa: E731
         if transpose:
-            (moved,) = jax.linear_transpose(future, source[0])(row(x, t))
+            (moved,) = jax.vjp(future, source[0])[1](row(x, t))
             return with_row(x, t + 1, row(x, t + 1) + moved)
         return with_row(x, t, row(x, t) + future(row(x, t + 1)))
 

@@ -15,8 +15,8 @@ from jaxtyping import Array
 from rlcontrol.core.arithmetic import without_level
 from rlcontrol.core.batching import in_turn, map_in_chunks
 from rlcontrol.models.kernels import ByAction, Values
-from rlcontrol.objectives import FiniteHorizon
-from rlcontrol.planning import finite_horizon, linear
+from rlcontrol.objectives import AbstractUndiscounted, FiniteHorizon
+from rlcontrol.planning import finite_horizon, linear, undiscounted
 from rlcontrol.planning.backup import Follow, Lookahead, Problem, Softmax, safe_log
 from rlcontrol.planning.solution import Solution
 from rlcontrol.policies import at_time, weigh
@@ -51,40 +51,74 @@ def over_time(
     return jax.lax.map(jax.checkpoint(step), inputs)
 
 
-def tangents(problem: Problem, change: Problem, solution: Solution) -> tuple[Array, Array | None]:
-    """The derivatives of the values and, if it is soft, of the policy, along `change`."""
-    values, policy = solution.values, solution.policy
-
-    def followed(problem: Problem) -> Array:
-        return problem.choice.policy if isinstance(problem.choice, Follow) else policy
+def tangents(problem: Problem, change: Problem, solution: Solution) -> dict[str, Any]:
+    """The derivatives of a solution's fields along `change`."""
+    if isinstance(problem.objective, AbstractUndiscounted):
+        return _undiscounted_tangents(problem, change, solution)
 
     def backups(problem: Problem) -> Array:
         def one(lookahead: Lookahead, t: Any, following: Values) -> Values:
             q = action_values(lookahead, following)
-            return problem.choice.worth(q, lookahead.terminal, at_time(followed(problem), t))
+            return problem.choice.worth(
+                q, lookahead.terminal, at_time(_followed(problem, solution.policy), t)
+            )
 
-        return _with_final(problem, over_time(problem, one, values))
+        return _with_final(problem, over_time(problem, one, solution.values))
 
     source = _derivative(backups, (problem,), (change,))
-    slope = _accumulated(
-        problem, followed(problem), jnp.zeros_like(values) if source is None else source
+    slope = accumulated(problem, _followed(problem, solution.policy), source)
+    return {
+        "values": slope,
+        "policy": _policy_slope(problem, change, solution.policy, solution.values, slope),
+    }
+
+
+def _undiscounted_tangents(problem: Problem, change: Problem, solution: Solution) -> dict[str, Any]:
+    def levels(problem: Problem, policy: Array) -> Array:
+        lookahead, policy = problem.every_action(), _followed(problem, policy)
+        rewards = problem.choice.worth(lookahead.rewards, lookahead.terminal, policy)
+        return undiscounted.long_run(lookahead.under(policy), rewards)
+
+    finite, primals = jnp.isfinite(solution.values), (problem, solution.policy)
+    gain, bias = _derivative(levels, primals, (change, None))
+    policy = _policy_slope(
+        problem, change, solution.policy, jnp.where(finite, solution.values, 0), bias
     )
+    if policy is not None:
+        # The bias is centred on the policy's long run, which moves with a soft policy.
+        gain, bias = _derivative(levels, primals, (change, policy))
+    return {
+        "values": jnp.where(finite, bias, 0),
+        "policy": policy,
+        "gain": None if solution.gain is None else gain,
+    }
+
+
+def _followed(problem: Problem, policy: Array) -> Array:
+    return problem.choice.policy if isinstance(problem.choice, Follow) else policy
+
+
+def _policy_slope(
+    problem: Problem, change: Problem, policy: Array, values: Array, slope: Array
+) -> Array | None:
     if not isinstance(problem.choice, Softmax):
-        return slope, None
+        return None
+    temperature = problem.choice.temperature
 
     def logits(problem: Any, values: Array) -> Array:
         q = over_time(problem, lambda lookahead, _, v: action_values(lookahead, v).T, values)
-        # Equal to (Q − V) / τ up to a constant per state, but the primal never holds -inf.
-        q = jnp.where(policy > 0, q, 0)
-        return q / temperature - safe_log(policy) * problem.choice.temperature / temperature
+        # It has the derivative of Q / τ, up to a constant per state, and never holds -inf.
+        return (
+            jnp.where(policy > 0, q, 0) - safe_log(policy) * problem.choice.temperature
+        ) / temperature
 
-    temperature = problem.choice.temperature
     moved = _derivative(logits, (problem, values), (change, slope))
-    return slope, policy * (moved - weigh(policy, moved)[..., None])
+    return policy * (moved - weigh(policy, moved)[..., None])
 
 
-def _derivative(function: Callable[..., Array], primals: tuple, changes: tuple) -> Any:
-    return eqx.filter_jvp(function, primals, changes)[1]
+def _derivative(function: Callable[..., Array], primals: tuple, changes: tuple) -> Array:
+    result, slope = eqx.filter_jvp(function, primals, changes)
+    return jnp.zeros_like(result) if slope is None else slope
 
 
 def _with_final(problem: Problem, backups: Array) -> Array:
@@ -93,7 +127,7 @@ def _with_final(problem: Problem, backups: Array) -> Array:
     return jnp.concatenate([backups, problem.objective.final_values(backups.shape[1])[None]])
 
 
-def _accumulated(problem: Problem, policy: Array, source: Array) -> Array:
+def accumulated(problem: Problem, policy: Array, source: Array) -> Array:
     """The x for which x = source + γ P x along the policy."""
 
     def operator(x: Array) -> Array:

@@ -4,10 +4,15 @@ from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Scalar
 
 from rlcontrol.core.arithmetic import ROUNDING_LIMIT, default_tolerance
+from rlcontrol.core.arrays import is_traced
 from rlcontrol.core.checks import ConvergenceError, Fault
+from rlcontrol.core.labels import Labels, state_table
+from rlcontrol.objectives import AbstractObjective, AbstractUndiscounted
+from rlcontrol.policies import at_time
 
 
 class Solution(eqx.Module):
@@ -16,9 +21,12 @@ class Solution(eqx.Module):
     Attributes:
         values: [T + 1, S] over a finite horizon, otherwise [S].
         policy: Actions [T, S] or [S]; with a temperature, probabilities [T, S, A] or [S, A].
-        error_bound: At least max |values − truth|, rounding included.
+        error_bound: At least max |values − truth|, rounding included. For average and total
+            reward it is inf where no bound can be proved.
         converged: Whether the tolerance was met; only `throw=False` lets it be False.
         steps: The number of backups.
+        gain: [S]; the reward per step, for average reward. `values` is then the bias, and
+            `error_bound` is on the gain.
 
     Example:
         >>> best = rl.solve(rl.MDP([[[1.0]]], [[2.0]]), rl.Discounted(0.5))
@@ -31,6 +39,18 @@ class Solution(eqx.Module):
     error_bound: Scalar
     converged: Array
     steps: Array
+    gain: Array | None = None
+    labels: Labels = eqx.field(default_factory=Labels)
+
+    def __repr__(self) -> str:
+        if is_traced(self) or not eqx.is_array(self.values) or np.ndim(self.error_bound):
+            return f"Solution(values of shape {np.shape(self.values)})"
+        timed = self.values.ndim == 2
+        title = f"Solution(error_bound={self.error_bound:.2g}, converged={self.converged}, steps={self.steps})"
+        columns = {"value": self.values[0] if timed else self.values, "gain": self.gain}
+        if self.policy.size:
+            columns["action"] = at_time(self.policy, 0)
+        return title + " at time 0" * timed + "\n" + state_table(self.labels, columns)
 
 
 class Settings(eqx.Module):
@@ -51,18 +71,29 @@ class Settings(eqx.Module):
         return met & jnp.isfinite(bound) & jnp.isfinite(scale)
 
 
-def convergence_faults(solution: Solution, settings: Settings) -> list[Fault]:
+def convergence_faults(
+    solution: Solution, settings: Settings, objective: AbstractObjective
+) -> list[Fault]:
     dtype, failed = solution.values.dtype, ~solution.converged
     wider = ""
     if dtype != jnp.float64:
         wider = ' use float64 (jax.config.update("jax_enable_x64", True) and float64 arrays),'
     other = "" if settings.method is None else " use the default method or a larger max_steps,"
     goal = "the default tolerance" if settings.tol is None else "tol={tol:.3g}"
+    unbounded = (
+        f"the values overflow {dtype}, or rounding broke it down. To go on,{wider} scale the "
+        f"rewards down, or lower the discount."
+    )
+    if isinstance(objective, AbstractUndiscounted):
+        unbounded = f"policy iteration did not stop, or a chain mixes too slowly to evaluate. To go on,{wider}{other} or use Discounted."
+        if settings.tol is not None:
+            unbounded = (
+                "no error bound can be proved for this model, so tol cannot be met. Leave tol out."
+            )
     return [
         Fault(
             failed & ~jnp.isfinite(solution.error_bound),
-            f"The solve did not converge: the values overflow {dtype}, or rounding broke it down. "
-            f"To go on,{wider} scale the rewards down, or lower the discount.",
+            f"The solve did not converge: {unbounded}",
             kind=ConvergenceError,
         ),
         Fault(

@@ -1,32 +1,30 @@
 """`solve`, `evaluate` and `q_values`."""
 
 import dataclasses
-import functools
 from typing import Any
 
-import equinox as eqx
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array
 
-from rlcontrol.core.batching import in_turn
 from rlcontrol.core.checks import Fault, checked, not_finite, positive
 from rlcontrol.core.memory import require_memory
 from rlcontrol.models.base import AbstractModel
 from rlcontrol.objectives import (
     AbstractObjective,
-    Discounted,
+    AbstractUndiscounted,
     FiniteHorizon,
+    TotalReward,
     as_values,
     check_problem,
     horizon_of,
 )
-from rlcontrol.planning import discounted, finite_horizon, gradients
+from rlcontrol.planning import gradients
 from rlcontrol.planning.backup import AbstractChoice, Follow, Greedy, Problem, Softmax
-from rlcontrol.planning.methods import AbstractMethod
+from rlcontrol.planning.dispatch import solution_of
+from rlcontrol.planning.methods import AbstractMethod, ValueIteration
 from rlcontrol.planning.solution import Settings, Solution, convergence_faults
 from rlcontrol.policies import as_table, validated
-
-_SOLVERS = {FiniteHorizon: finite_horizon.solve, Discounted: discounted.solve}
 
 
 def solve(
@@ -95,6 +93,8 @@ def evaluate(
 def q_values(model: AbstractModel, objective: AbstractObjective, values: Any) -> Array:
     """The value of each action followed by `values`: [T, S, A] or [S, A], -inf where forbidden.
 
+    For average reward it is r + P h, whose maximum is the gain plus the bias.
+
     Example:
         >>> coin, objective = rl.MDP([[[1.0], [1.0]]], [[0.0, 2.0]]), rl.Discounted(0.5)
         >>> rl.q_values(coin, objective, rl.solve(coin, objective).values).tolist()
@@ -110,7 +110,11 @@ def _q_values(
     model: AbstractModel, objective: AbstractObjective, values: Array
 ) -> tuple[Array, list[Fault]]:
     problem = Problem(model, objective.astype(model.dtype), Greedy())
+    doomed = jnp.isneginf(values) & isinstance(objective, TotalReward)
+    values = jnp.where(doomed, 0, values)
     q = gradients.over_time(problem, lambda look, _, v: gradients.action_values(look, v).T, values)
+    if isinstance(objective, TotalReward):
+        q = jnp.where(problem.every_action().future(doomed.astype(q.dtype)).T > 0, -jnp.inf, q)
     return q, [not_finite("values", values, ["time", "state"][-values.ndim :])]
 
 
@@ -131,6 +135,11 @@ def _settings(
         )
     if method is not None and not isinstance(method, AbstractMethod):
         raise ValueError(f"method must be ValueIteration() or PolicyIteration(), got {method!r}.")
+    if isinstance(objective, AbstractUndiscounted) and isinstance(method, ValueIteration):
+        raise ValueError(
+            "Without a discount, value iteration can oscillate or settle on values that no policy "
+            "earns. Leave method out, for policy iteration."
+        )
     start = None if start is None else as_values("start", start, model, objective)
     return Settings(None if tol is None else positive("tol", tol, model.dtype), start, method)
 
@@ -149,50 +158,14 @@ def _plan(
         policy, faults = validated(choice.policy, model)
         choice = Follow(policy)
     problem = Problem(model, objective.astype(model.dtype), choice)
-    solution = _differentiable(problem, jax.lax.stop_gradient(settings))
+    solution = solution_of(problem, jax.lax.stop_gradient(settings))
     if isinstance(choice, Follow):
         solution = dataclasses.replace(solution, policy=choice.policy)
-    return solution, faults + (convergence_faults(solution, settings) if throw else [])
-
-
-def _run(arguments: tuple[Problem, Settings], member: bool) -> Solution:
-    problem, settings = arguments
-    solution = _SOLVERS[type(problem.objective)](problem, settings, member)
-    return (
-        dataclasses.replace(solution, policy=None)
-        if isinstance(problem.choice, Follow)
-        else solution
-    )
-
-
-def _is_matrix_product(batched: tuple[Problem, Settings]) -> bool:
-    """Whether a batch shares its probabilities, so that one product backs up all members."""
-    model, objective, choice = batched[0].model, batched[0].objective, batched[0].choice
-    if not isinstance(objective, FiniteHorizon) or model.horizon is not None:
-        return False
-    kernel = model.at(0).kernel
-    policy = choice.policy if isinstance(choice, Follow) else False
-    return kernel.multiplies and not any(jax.tree.leaves((kernel, policy)))
-
-
-@eqx.filter_custom_jvp
-def _differentiable(problem: Problem, settings: Settings) -> Solution:
-    tiny = problem.model.allowed.size * problem.model.num_states <= 200
-    batchable = in_turn(
-        functools.partial(_run, member=False),
-        member=functools.partial(_run, member=True),
-        together=_is_matrix_product,
-        chunk=32 if tiny and isinstance(problem.objective, FiniteHorizon) else 1,
-    )
-    return batchable((problem, settings))
-
-
-@_differentiable.def_jvp
-def _(
-    primals: tuple[Problem, Settings], changes: tuple[Problem, Settings]
-) -> tuple[Solution, Solution]:
-    # Calling the function itself lets the rule be differentiated again.
-    solution = _differentiable(*primals)
-    values, policy = gradients.tangents(primals[0], changes[0], solution)
-    unchanged = jax.tree.map(lambda _: None, solution)
-    return solution, dataclasses.replace(unchanged, values=values, policy=policy)
+    if isinstance(objective, TotalReward):
+        message = (
+            "The total reward is unbounded at state {state}: a cycle through it gains for ever. "
+            "Use AverageReward or Discounted, or mark the states that end a run as terminal."
+        )
+        faults.append(Fault(jnp.isposinf(solution.values), message, ["state"]))
+    faults += convergence_faults(solution, settings, objective) if throw else []
+    return dataclasses.replace(solution, labels=model.labels), faults

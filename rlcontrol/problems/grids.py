@@ -6,10 +6,11 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from rlcontrol.core.arrays import float_dtype
+from rlcontrol.core.arrays import as_count, float_dtype
 from rlcontrol.core.checks import finite, fraction
 from rlcontrol.core.memory import require_memory
 from rlcontrol.models.dense import MDP
+from rlcontrol.models.sparse import SparseMDP
 
 # North, south, east, west, as steps in (row, column).
 MOVES = np.array([(-1, 0), (1, 0), (0, 1), (0, -1)])
@@ -99,3 +100,33 @@ def windy_cliff(
     rewards = jnp.broadcast_to(paid, moves.shape)
     terminal = np.isin(cells, ["E", "_", "#"])
     return MDP(transitions, rewards, terminal=terminal, initial=int(np.argmax(cells == "S")))
+
+
+def slippery_grid(
+    height: int = 20, width: int | None = None, *, slip: Any = 0.2, step_cost: Any = 1.0
+) -> SparseMDP:
+    """A walk from the top left corner to the bottom right one, which ends it. It mixes slowly.
+
+    States are the cells row by row. Actions 0 to 3 move north, south, east and west.
+
+    Args:
+        width: By default, the height.
+        slip: The chance that a move goes in a direction drawn from all four instead.
+        step_cost: Paid for every move.
+
+    Example:
+        >>> float(rl.solve(rl.problems.slippery_grid(3, slip=0.0), rl.TotalReward()).values[0])
+        -4.0
+    """
+    shape = as_count("height", height), as_count("width", height if width is None else width)
+    states, dtype = shape[0] * shape[1], float_dtype(slip, step_cost)
+    require_memory(1000 * states, "This grid", "Use a smaller one.")
+    slip = fraction("slip", slip, dtype)
+    there = neighbours(np.zeros(shape, bool))[:, None]
+    return SparseMDP(
+        np.broadcast_to(there, (states, 4, 4)),
+        jnp.broadcast_to((1 - slip) * np.eye(4, dtype=dtype) + slip / 4, (states, 4, 4)),
+        jnp.full((states, 4), -finite("step_cost", step_cost, dtype)),
+        terminal=np.arange(states) == states - 1,
+        initial=0,
+    )

@@ -14,7 +14,14 @@ from rlcontrol.core.batching import anywhere
 from rlcontrol.core.checks import Fault, checked
 from rlcontrol.core.memory import require_memory
 from rlcontrol.models.base import AbstractModel
-from rlcontrol.objectives import AbstractObjective, FiniteHorizon, check_problem, horizon_of
+from rlcontrol.objectives import (
+    AbstractObjective,
+    AbstractUndiscounted,
+    AverageReward,
+    FiniteHorizon,
+    check_problem,
+    horizon_of,
+)
 from rlcontrol.sampling.actors import AbstractActor, Remembering, actor_for, as_behaviour
 from rlcontrol.sampling.environments import Sampler
 
@@ -89,6 +96,8 @@ def episode_length(objective: AbstractObjective, length: Any, neglected: float) 
         return horizon
     if length is not None:
         return as_count("length", length)
+    if isinstance(objective, AbstractUndiscounted):
+        raise ValueError(f"{type(objective).__name__} sets no end to an episode. Pass length=.")
     if is_traced(objective):
         raise ValueError(
             "The discount is traced, so no episode length follows from it. Pass length=."
@@ -114,6 +123,7 @@ class Episodes(eqx.Module):
         rewards: [N, T]; zero once the episode has ended.
         terminated: [N, T]; whether the state after the step is terminal.
         returns: [N]; the discounted sum of the rewards, and of the terminal reward if any.
+            For average reward, their mean.
 
     Example:
         >>> one, key = rl.MDP([[[1.0]]], [[2.0]]), jax.random.key(0)
@@ -176,6 +186,8 @@ def _simulate(
         faults = [_bad_actions(model, paths)]
     weights = objective.weights(jnp.arange(length + 1))
     returns = (weights[:-1, None] * paths.rewards).sum(0)
+    if isinstance(objective, AverageReward):
+        returns /= length
     if isinstance(objective, FiniteHorizon):
         returns += weights[-1] * take(objective.final_values(model.num_states), paths.states[-1])
     return Episodes(

@@ -11,9 +11,6 @@ import rlcontrol as rl
 
 LINES = (Path(__file__).parents[1] / "data" / "small_mdps.jsonl").read_text().splitlines()
 CASES = {case["name"]: case for case in map(json.loads, LINES)}
-CASES = {
-    name: case for name, case in CASES.items() if case["objective"] in ("finite", "discounted")
-}
 MESSAGES = {
     "discount_one_no_exit": "below 1.*FiniteHorizon, TotalReward or AverageReward",
     "discount_above_one": "discount.*1.01",
@@ -23,6 +20,7 @@ MESSAGES = {
     "pos_inf_reward": r"rewards.*\+inf.*state 1, action 1",
     "row_sum_too_big": "state 0, action 1.*sum to 1.1",
     "wrong_axis_order": r"\[S, A, S\].*\(2, 3, 3\).*\[A, S, S\]",
+    "total_unbounded": "unbounded at state 0",
     "column_stochastic": "not 1, but columns along the first axis do",
 }
 
@@ -31,6 +29,10 @@ def solve(case, dtype):
     stored = int if case.get("dtype") == "int64" else dtype
     arrays = (np.array(case[name], float).astype(stored) for name in ("transitions", "rewards"))
     model = rl.MDP(*arrays, allowed=case.get("allowed"), terminal=case.get("terminal"))
+    if case["objective"] in ("total", "average"):
+        return rl.solve(
+            model, rl.TotalReward() if case["objective"] == "total" else rl.AverageReward()
+        )
     if case["objective"] == "discounted":
         return rl.solve(model, rl.Discounted(case["discount"]))
     return rl.solve(
@@ -42,10 +44,10 @@ def solve(case, dtype):
 def test_known_answer(name, dtype):
     case, expect = CASES[name], CASES[name]["expect"]
     best = jax.tree.map(np.asarray, solve(case, dtype))
-    found = best.values
+    found = best.gain if "gain" in expect else best.values
     if case["objective"] == "finite" and "values_by_time" not in expect:
         found = found[0]
-    truth = np.array(expect.get("values_by_time", expect.get("values")), float)
+    truth = np.array(expect.get("values_by_time", expect.get("values", expect.get("gain"))), float)
     share = 1e-5 if dtype == np.float32 else 1e-7 if "rounds_to_one" in name else 1e-9
     assert best.values.dtype == dtype and best.converged
     np.testing.assert_allclose(
