@@ -4,6 +4,7 @@ import argparse
 import concurrent.futures
 import json
 import multiprocessing
+import os
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -84,6 +85,9 @@ def main() -> None:
     prefix = "C" if device["backend"] == "cpu" else "G"
     reports = {}
     for name in options.jobs or [name for name in JOBS if name.startswith(prefix)]:
+        if name in ("C11", "G7") and "MDPAX_PYTHON" not in os.environ:
+            print(f"{name}  skipped: set MDPAX_PYTHON to the Python of an environment with mdpax")
+            continue
         reports[name] = isolated(_measure, name, options.repeats)
         _print(name, reports[name])
     options.output.mkdir(parents=True, exist_ok=True)

@@ -5,6 +5,7 @@ import statistics
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -21,6 +22,7 @@ class Contender:
         run: Does the job, or a share of it; this is what is timed.
         answer: Picks from the result the numbers to compare, with the batch first.
         scale: The whole job's time over that of `run`.
+        times_itself: Whether `run` returns the seconds that count, then its result.
     """
 
     name: str
@@ -28,6 +30,10 @@ class Contender:
     run: Callable[[], Any]
     answer: Callable[[Any], Any]
     scale: float = 1.0
+    times_itself: bool = False
+
+    def timed(self) -> tuple[float, Any]:
+        return self.run() if self.times_itself else timed(self.run)
 
 
 @dataclasses.dataclass
@@ -64,7 +70,7 @@ def median_seconds(function: Callable[[], Any], repeats: int = 7) -> float:
 
 
 def with_peak_memory(function: Callable[[], Any]) -> tuple[float, Any, int]:
-    """Time a call, and find the most memory that it added, results and compilation included."""
+    """Make a timed call, and find the most memory that it added, results and compilation included."""
     device, process = jax.local_devices()[0], psutil.Process()
 
     def in_use() -> int:
@@ -79,7 +85,7 @@ def with_peak_memory(function: Callable[[], Any]) -> tuple[float, Any, int]:
     watcher = threading.Thread(target=watch)
     watcher.start()
     try:
-        seconds, result = timed(function)
+        seconds, result = function()
     finally:
         finished.set()
         watcher.join()
@@ -108,16 +114,18 @@ def arithmetic_ceiling() -> float:
 
 
 def run(race: Race, repeats: int) -> dict[str, Any]:
-    first, result, peak = with_peak_memory(race.ours.run)
+    first, result, peak = with_peak_memory(race.ours.timed)
+    peak = result["peak_bytes"] if race.ours.times_itself else peak
     ours = np.asarray(race.ours.answer(result), np.float64)
     for baseline in race.baselines:
-        theirs = np.asarray(baseline.answer(timed(baseline.run)[1]), np.float64)
+        theirs = np.asarray(baseline.answer(baseline.timed()[1]), np.float64)
         gap = np.abs(ours[: len(theirs)] - theirs).max() / np.abs(theirs).max()
         if not gap <= race.agreement:
             raise AssertionError(f"{baseline.name} disagrees by {gap:.2g} of the largest value.")
     del result
     contenders = [race.ours, *race.baselines]
-    runs = [c.run for c in contenders] + (_readers(*race.streamed) if race.streamed else [])
+    runs = [c.timed for c in contenders]
+    runs += [partial(timed, read) for read in (_readers(*race.streamed) if race.streamed else [])]
     samples: list[list[float]] = [[] for _ in runs]
     # In turns, so that a busy spell on the machine slows all alike.
     for turn in range(repeats):
@@ -125,7 +133,7 @@ def run(race: Race, repeats: int) -> dict[str, Any]:
             if turn < 3 or times[0] < 2:
                 # BLAS threads spin for a while after their work, and would slow the next in line.
                 time.sleep(0.15)
-                times.append(timed(function)[0])
+                times.append(function()[0])
     medians = [statistics.median(times) for times in samples]
     seconds = [median * c.scale for c, median in zip(contenders, medians, strict=False)]
     others = {f"{c.name} ({c.dtype})": s for c, s in zip(race.baselines, seconds[1:], strict=True)}

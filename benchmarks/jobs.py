@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from functools import partial
 
-from benchmarks import dense
+import rlcontrol as rl
+from benchmarks import dense, structured
 from benchmarks.harness import Race
 
 JOBS: dict[str, tuple[str, Callable[[], Race]]] = {
@@ -23,6 +24,19 @@ JOBS: dict[str, tuple[str, Callable[[], Race]]] = {
         "TD(λ), 4096 episodes × 50, T=100, S=256, A=8",
         partial(dense.td, 4096, 50, 100, 256, 8, 5),
     ),
+    "C8": (
+        "bike stock, M=300, discount 0.99",
+        partial(structured.discounted, partial(rl.problems.bike_stock, 300), 0.99, None, 4),
+    ),
+    "C9": (
+        "slippery 200×200 grid, discount 0.999",
+        partial(structured.discounted, partial(rl.problems.slippery_grid, 200), 0.999, 1e-6, 3),
+    ),
+    "C10": (
+        "random sparse, S=1e5, A=8, K=8",
+        partial(structured.discounted, structured.random_sparse, 0.99, 1e-6, 2),
+    ),
+    "C11": ("perishable stock, 14,641 states, cold", partial(structured.perishable, 3, 10)),
     "G1": ("16384 MDPs, S=32, A=8, T=100", partial(dense.finite_batch, 16384, 32, 8, 100, 8)),
     "G2": ("65536 MDPs, S=16, A=4, T=100", partial(dense.finite_batch, 65536, 16, 4, 100, 8)),
     "G3": ("8192 MDPs, S=64, A=8, T=100", partial(dense.finite_batch, 8192, 64, 8, 100, 5)),
@@ -35,4 +49,5 @@ JOBS: dict[str, tuple[str, Callable[[], Race]]] = {
         "TD(λ), 4096 episodes × 50, T=100, S=256, A=8",
         partial(dense.td, 4096, 50, 100, 256, 8, 12),
     ),
+    "G7": ("perishable stock, 1,771,561 states, cold", partial(structured.perishable, 5, 2)),
 }

@@ -4,6 +4,9 @@ from rlcontrol import problems
 from rlcontrol.core.checks import ConvergenceError
 from rlcontrol.core.memory import TooLargeError
 from rlcontrol.core.sweeps import sweep
+from rlcontrol.interop.gym_tables import from_gymnasium, to_gymnasium
+from rlcontrol.interop.layouts import from_mdptoolbox, from_quantecon, from_scipy
+from rlcontrol.interop.storage import load, save
 from rlcontrol.learning.fit import Fit
 from rlcontrol.learning.rates import ByVisits
 from rlcontrol.learning.returns import lambda_returns
@@ -24,34 +27,41 @@ from rlcontrol.sampling.rollouts import Episodes, simulate
 
 __all__ = [
     "MDP",
+    "AverageReward",
     "ByVisits",
     "ConvergenceError",
     "Discounted",
+    "DynamicsMDP",
     "Episodes",
     "FiniteHorizon",
     "Fit",
     "MemoryPolicy",
     "PolicyIteration",
+    "PostDecisionMDP",
     "Solution",
+    "SparseMDP",
     "TimeVarying",
     "TooLargeError",
+    "TotalReward",
     "ValueIteration",
     "evaluate",
+    "from_dynamics",
+    "from_gymnasium",
+    "from_mdptoolbox",
+    "from_quantecon",
+    "from_scipy",
     "lambda_returns",
+    "load",
+    "occupancy",
     "problems",
     "q_values",
+    "save",
     "simulate",
     "solve",
     "stack",
-    "sweep",
-    "AverageReward",
-    "TotalReward",
-    "occupancy",
     "state_distributions",
     "stationary_distribution",
-    "DynamicsMDP",
-    "from_dynamics",
-    "PostDecisionMDP",
-    "SparseMDP",
+    "sweep",
     "td_lambda",
+    "to_gymnasium",
 ]

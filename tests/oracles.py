@@ -119,3 +119,32 @@ def random_arrays(seed, states=5, actions=3, batch=()):
 
 def central_difference(function, x, direction, step=1e-6):
     return (function(x + step * direction) - function(x - step * direction)) / (2 * step)
+
+
+def limit_and_bias(p, r):
+    """A chain's long-run matrix, by squaring the lazy chain, and its bias."""
+    limit = (np.eye(len(p)) + p) / 2
+    for _ in range(60):
+        limit = limit @ limit
+        limit /= limit.sum(1, keepdims=True)
+    return limit, np.linalg.solve(np.eye(len(p)) - p + limit, r - limit @ r)
+
+
+def gain_and_total(p, r, policy):
+    rows = np.arange(len(p))
+    limit, bias = limit_and_bias(p[rows, policy], r[rows, policy])
+    gain = limit @ r[rows, policy]
+    return gain, np.where(np.abs(gain) < 1e-9, bias, np.copysign(np.inf, gain)), bias
+
+
+def reducible_model(rng, states=5, actions=3):
+    """Few outcomes and whole rewards, so that cycles, traps and ties are common."""
+    p = np.zeros((states, actions, states))
+    for pair in np.ndindex(states, actions):
+        first, second = rng.integers(states, size=2)
+        share = rng.choice([1, 1, 0.5, 0.25])
+        p[pair][first] += share
+        p[pair][second] += 1 - share
+    for state in np.flatnonzero(rng.random(states) < 0.2):
+        p[state] = np.arange(states) == state
+    return p, rng.choice([0, 0, 0, -1, -1, -2, -3, 1, 2], (states, actions)).astype(float)

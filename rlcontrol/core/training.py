@@ -122,7 +122,10 @@ def _sketch(tree: PyTree) -> Array:
 def _resumed(resume: Run, fresh: Run) -> Run:
     if np.ndim(resume.rounds):
         raise ValueError("resume holds a batch of runs. Resume them under jax.vmap, as they began.")
-    advice = "resume comes from another learner, model, policy or objective. To begin from its values, pass start=."
+    advice = (
+        "resume comes from another learner, model, policy or objective. To begin from its "
+        "values, pass start=."
+    )
     leaves, (expected, structure) = jax.tree.leaves(resume), jax.tree.flatten(fresh)
     if [(x.shape, x.dtype) for x in leaves] != [(x.shape, x.dtype) for x in expected]:
         raise ValueError(advice)

@@ -247,7 +247,8 @@ def _as_truth(result: Any) -> Array:
     result = jnp.asarray(result)
     if result.dtype != bool or result.ndim:
         raise ValueError(
-            f"allowed and terminal must return one boolean, got {result.dtype} of shape {result.shape}."
+            f"allowed and terminal must return one boolean, got {result.dtype} of shape "
+            f"{result.shape}."
         )
     return result
 
@@ -334,9 +335,12 @@ def _escape(kernel: EquationKernel, escapes: Bool[Array, "S A"]) -> Fault:
             ", ".join(f"{{{key}:.9g}}" for key in parts)
         )
     message = (
-        f"step leads outside the space of states, of size {space.sizes[0] if space.scalar else space.sizes}: from state {{state}} "
-        f"(= {texts['here']}), action {{action}} (= {texts['row']}) and noise {{noise}} (= {texts['w']}) "
-        f"give the next state {texts['there']}. Clip it, enlarge states=, or forbid the action with allowed=."
+        "step leads outside the space of states, of size "
+        f"{space.sizes[0] if space.scalar else space.sizes}: from state {{state}} "
+        f"(= {texts['here']}), action {{action}} (= {texts['row']}) and noise {{noise}} (= "
+        f"{texts['w']}) "
+        f"give the next state {texts['there']}. Clip it, enlarge states=, or forbid the action "
+        "with allowed=."
     )
     return Fault(
         escapes[state, action], message, state=state, action=action, noise=index, **details

@@ -154,7 +154,10 @@ def _check_steps(build: Closure, masks: Masks, *, steps: int) -> tuple[tuple, li
 
     def faults_at(t: Array) -> list[Fault]:
         model, faults = build(t)
-        message = "model_at looks up entry {index} of an array that has {size}. Is it shorter than the horizon?"
+        message = (
+            "model_at looks up entry {index} of an array that has {size}. Is it shorter than the "
+            "horizon?"
+        )
         overruns = [
             Fault((i < 0) | (i >= n), message, index=i, size=n) for i, n in build.lookups_by_last(t)
         ]

@@ -46,7 +46,10 @@ class Solution(eqx.Module):
         if is_traced(self) or not eqx.is_array(self.values) or np.ndim(self.error_bound):
             return f"Solution(values of shape {np.shape(self.values)})"
         timed = self.values.ndim == 2
-        title = f"Solution(error_bound={self.error_bound:.2g}, converged={self.converged}, steps={self.steps})"
+        title = (
+            f"Solution(error_bound={self.error_bound:.2g}, converged={self.converged}, "
+            f"steps={self.steps})"
+        )
         columns = {"value": self.values[0] if timed else self.values, "gain": self.gain}
         if self.policy.size:
             columns["action"] = at_time(self.policy, 0)
@@ -85,7 +88,10 @@ def convergence_faults(
         f"rewards down, or lower the discount."
     )
     if isinstance(objective, AbstractUndiscounted):
-        unbounded = f"policy iteration did not stop, or a chain mixes too slowly to evaluate. To go on,{wider}{other} or use Discounted."
+        unbounded = (
+            "policy iteration did not stop, or a chain mixes too slowly to evaluate. To go "
+            f"on,{wider}{other} or use Discounted."
+        )
         if settings.tol is not None:
             unbounded = (
                 "no error bound can be proved for this model, so tol cannot be met. Leave tol out."

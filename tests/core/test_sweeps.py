@@ -97,7 +97,10 @@ def test_two_processes_share_results_and_errors():
         "with pytest.raises(Exception, match='discount must be|failed in process 1'):\n"
         "    rl.sweep(discount_of, np.array([0.5, 1.5]))"
     )
-    setup = "jax.distributed.initialize({0!r}, 2, {1}, coordinator_bind_address={0!r}, cluster_detection_method='deactivate')"
+    setup = (
+        "jax.distributed.initialize({0!r}, 2, {1}, coordinator_bind_address={0!r}, "
+        "cluster_detection_method='deactivate')"
+    )
     assert exit_codes(*(start(code, setup=setup.format(address, rank)) for rank in (0, 1))) == [
         0,
         0,

@@ -4,6 +4,7 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import rlcontrol as rl
@@ -68,3 +69,56 @@ def test_the_tour_runs_outside_the_checkout(tmp_path):
         command, cwd=tmp_path, capture_output=True, text=True, check=True
     ).stdout
     assert "order up to" in output and abs(float(output.split()[-1])) < 0.005
+
+
+def test_forest():
+    values = rl.solve(rl.problems.forest(), rl.Discounted(0.9)).values
+    np.testing.assert_allclose(values, [26.244, 29.484, 33.484], rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("lead", "oldest_first", "expected"),
+    [(1, True, -1510.470), (1, False, -1603.597), (2, True, -1528.489)],
+)
+def test_perishable_stock(lead, oldest_first, expected):
+    model = rl.problems.perishable_stock(2, lead, oldest_first=oldest_first)
+    np.testing.assert_allclose(rl.solve(model, rl.Discounted(0.99)).values[0], expected, atol=5e-3)
+
+
+def test_a_day_of_car_rental_is_its_definition():
+    model, rng = rl.problems.car_rental(4, 2).to_dense(), np.random.default_rng(0)
+    morning = np.array([3 - 2, 4])
+    rented = np.minimum(rng.poisson([3, 4], (10**6, 2)), morning)
+    evening = np.minimum(morning - rented + rng.poisson([3, 2], (10**6, 2)), 4)
+    np.testing.assert_allclose(
+        model.transitions[18, 4], np.bincount(evening @ [5, 1]) / 1e6, atol=4 * 0.5e-3
+    )
+    assert abs(model.rewards[18, 4] - (10 * rented.sum(1).mean() - 4)) < 4e-2 * rented.sum(1).std()
+
+
+def test_swimming_up_the_river_has_a_geometric_long_run():
+    weights = 7.0 ** np.arange(6)
+    np.testing.assert_allclose(
+        rl.solve(rl.problems.river_swim(), rl.AverageReward()).gain,
+        weights[-1] / weights.sum(),
+        rtol=1e-6,
+    )
+
+
+def test_a_price_fitted_through_solve_recovers_the_true_one():
+    def choices(price):
+        return rl.solve(
+            rl.problems.bike_stock(8, price=price), rl.Discounted(0.9), temperature=2.0
+        ).policy
+
+    observed, optimiser = choices(11.0), optax.adam(optax.cosine_decay_schedule(0.5, 300))
+
+    def update(carry, _):
+        slope = jax.grad(lambda price: -(observed * jnp.log(choices(price))).sum())(carry[0])
+        change, state = optimiser.update(slope, carry[1])
+        return (carry[0] + change, state), None
+
+    (price, _), _ = jax.lax.scan(
+        update, (jnp.float32(6), optimiser.init(jnp.float32(6))), length=300
+    )
+    assert abs(price - 11) < 1e-3
