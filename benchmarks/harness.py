@@ -70,7 +70,7 @@ def median_seconds(function: Callable[[], Any], repeats: int = 7) -> float:
 
 
 def with_peak_memory(function: Callable[[], Any]) -> tuple[float, Any, int]:
-    """Make a timed call, and find the most memory that it added, results and compilation included."""
+    """Make a timed call, and find the most memory it added, results and compilation included."""
     device, process = jax.local_devices()[0], psutil.Process()
 
     def in_use() -> int:
@@ -133,6 +133,8 @@ def run(race: Race, repeats: int) -> dict[str, Any]:
             if turn < 3 or times[0] < 2:
                 # BLAS threads spin for a while after their work, and would slow the next in line.
                 time.sleep(0.15)
+                if not times or times[0] < 0.5:
+                    function()
                 times.append(function()[0])
     medians = [statistics.median(times) for times in samples]
     seconds = [median * c.scale for c, median in zip(contenders, medians, strict=False)]

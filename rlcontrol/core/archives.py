@@ -17,7 +17,7 @@ VERSION = 1
 
 
 def write(path: str | os.PathLike, content: Any) -> None:
-    """Write nested dicts, lists and tuples of arrays and JSON scalars. It is whole or not at all."""
+    """Write nested dicts, lists and tuples of arrays and JSON scalars, whole or not at all."""
     arrays: dict[str, Any] = {}
 
     def encode(node: Any, name: str) -> Any:

@@ -138,5 +138,5 @@ def check_arguments(name: str, function: Any, *arguments: str) -> None:
 
 
 def as_params(params: PyTree) -> PyTree:
-    """Numbers as JAX arrays: a traced index works on those, and they are captured, not compiled in."""
+    """Numbers as JAX arrays: those take a traced index, and are captured, not compiled in."""
     return jax.tree.map(lambda x: jnp.asarray(x) if eqx.is_array_like(x) else x, params)

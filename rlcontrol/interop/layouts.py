@@ -123,7 +123,8 @@ def from_quantecon(
     listed are forbidden. The options are those of `SparseMDP`.
 
     Example:
-        >>> model = rl.from_quantecon([5, 10, -1], [[0.5, 0.5], [0, 1], [0, 1]], [0, 0, 1], [0, 1, 0])
+        >>> rows = [[0.5, 0.5], [0, 1], [0, 1]]
+        >>> model = rl.from_quantecon([5, 10, -1], rows, [0, 0, 1], [0, 1, 0])
         >>> model.allowed.tolist()
         [[True, True], [True, False]]
     """

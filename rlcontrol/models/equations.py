@@ -1,4 +1,4 @@
-"""A system equation as a kernel: outcomes are worked out when needed, a chunk of states at a time."""
+"""A system equation as a kernel: outcomes are worked out when needed, in chunks of states."""
 
 import math
 from collections.abc import Callable

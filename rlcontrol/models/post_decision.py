@@ -84,8 +84,8 @@ class PostDecisionMDP(AbstractStationaryModel):
         outcome_rewards: [Y, S]; paid as well, by post-decision state and next state.
 
     Example:
-        >>> keep_or_reset = rl.PostDecisionMDP([[0, 0], [1, 0]], [[0.9, 0.1], [0, 1]], [[5, 0], [0, -4]])
-        >>> rl.solve(keep_or_reset, rl.Discounted(0.9)).policy.tolist()
+        >>> machine = rl.PostDecisionMDP([[0, 0], [1, 0]], [[0.9, 0.1], [0, 1]], [[5, 0], [0, -4]])
+        >>> rl.solve(machine, rl.Discounted(0.9)).policy.tolist()
         [0, 1]
     """
 

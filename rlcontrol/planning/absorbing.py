@@ -16,7 +16,7 @@ _CHEAP_STATES, _MOST_DENSE_STATES = 1000, 6000
 
 
 def inverse_without_subtraction(moves: np.ndarray, stops: np.ndarray) -> np.ndarray:
-    """The inverse of diag(outflow) − moves, each entry to full precision, however ill-conditioned."""
+    """The inverse of diag(outflow) − moves, to full precision, however ill-conditioned."""
     if len(stops) == 1:
         return 1 / stops[:, None]
     first, rest = slice(len(stops) // 2), slice(len(stops) // 2, None)

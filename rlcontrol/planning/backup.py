@@ -130,6 +130,10 @@ class AbstractChoice(eqx.Module):
     def choose(self, q: ByAction, terminal: Array, slack: Any = 0) -> tuple[Values, Array]:
         """The values and the policy. Actions within `slack` of the best count as tied."""
 
+    def explore(self, q: ByAction, terminal: Array) -> tuple[Values, Array]:
+        """Like `choose`, for a policy that is only a step on the way."""
+        return self.choose(q, terminal)
+
     def worth(self, q: ByAction, terminal: Array, policy: Array) -> Values:
         """The values if the policy is held fixed, which has the derivative of `choose`."""
         return weigh(policy, _open(q).T)
@@ -143,18 +147,33 @@ class Greedy(AbstractChoice):
     """V = max Q; the lowest action wins a tie."""
 
     def choose(self, q: ByAction, terminal: Array, slack: Any = 0) -> tuple[Values, Array]:
-        actions = len(q)
-        # Written out, a short maximum fuses with its neighbours into one vector loop.
-        unroll = on_cpu() and actions <= 32
-        best = functools.reduce(jnp.maximum, q) if unroll else q.max(0)
-        enough = best - (4 * unit_roundoff(q.dtype) * jnp.abs(best) + slack)
-        if not unroll:
-            order = jnp.arange(actions, dtype=jnp.int32)
-            return best, jnp.where(q >= enough, order[:, None], actions - 1).min(0)
-        policy = jnp.full(best.shape, actions - 1, jnp.int32)
-        for action in reversed(range(actions - 1)):
-            policy = jnp.where(q[action] >= enough, action, policy)
-        return best, policy
+        return _greedy(q, slack, None)
+
+    def explore(self, q: ByAction, terminal: Array) -> tuple[Values, Array]:
+        # Where nothing is known yet, all actions tie. If every state then took the same one, news
+        # from the other direction would cross just one state per backup.
+        scrambled = jnp.arange(q.shape[1], dtype=jnp.uint32) * jnp.uint32(2654435761)
+        scrambled = (scrambled ^ (scrambled >> 15)) * jnp.uint32(2246822519) >> 17
+        return _greedy(q, 0, (scrambled * min(len(q), 2**16) >> 15).astype(jnp.int32))
+
+
+def _greedy(q: ByAction, slack: Any, first: Array | None) -> tuple[Values, Array]:
+    """The maximum, and the lowest action that ties with it, from `first` on if there is one."""
+    actions = len(q)
+    # Written out, a short maximum fuses with its neighbours into one vector loop.
+    unroll = on_cpu() and actions <= 32
+    best = functools.reduce(jnp.maximum, q) if unroll else q.max(0)
+    enough = best - (4 * unit_roundoff(q.dtype) * jnp.abs(best) + slack)
+
+    def rank(q: Array, action: Any) -> Array:
+        place = action if first is None else jnp.where(action < first, action + actions, action)
+        return jnp.where(q >= enough, place, 2 * actions - 1).astype(jnp.int32)
+
+    if unroll:
+        lowest = functools.reduce(jnp.minimum, map(rank, q, range(actions)))
+    else:
+        lowest = rank(q, jnp.arange(actions)[:, None]).min(0)
+    return best, jnp.where(lowest < actions, lowest, lowest - actions)
 
 
 class Follow(Greedy):

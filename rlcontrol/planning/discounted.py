@@ -45,7 +45,7 @@ class _Iterate(NamedTuple):
 
 
 def _examine(lookahead: Lookahead, choice: AbstractChoice, split: Split, q: ByAction) -> _Iterate:
-    best, policy = choice.choose(q, lookahead.terminal)
+    best, policy = choice.explore(q, lookahead.terminal)
     residual = best - split.offsets - split.level
     shift, size = without_level(residual)
     split, residual = Split(split.level + shift, split.offsets), residual - shift
@@ -78,7 +78,7 @@ def _iterate(
 
     def enough(now: _Iterate) -> Scalar:
         goal = settings.goal(largest(anchor + now.split.values(complement))) * complement
-        return jnp.maximum(goal / 4, jnp.minimum(now.noise, goal))
+        return jnp.maximum(goal / 2, jnp.minimum(now.noise, goal))
 
     def unfinished(carry: tuple) -> Array:
         now, goal, _, steps, _, _, idle = carry
@@ -113,9 +113,8 @@ def farsighted_policy(lookahead: Lookahead, choice: AbstractChoice) -> Array:
     """A policy that is about optimal at discount 0.999: a cheap start for undiscounted problems."""
     zero, none = jnp.zeros_like(lookahead.complement), jnp.zeros_like(lookahead.rewards[0])
     lookahead = dataclasses.replace(lookahead, complement=zero + 1e-3)
-    return _iterate(lookahead, choice, Adaptive(1000), Settings(), none, jnp.int32(0), zero)[
-        0
-    ].policy
+    end = _iterate(lookahead, choice, Adaptive(1000), Settings(), none, jnp.int32(0), zero)[0]
+    return choice.choose(end.q, lookahead.terminal)[1]
 
 
 class _Round(NamedTuple):

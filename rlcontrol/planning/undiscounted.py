@@ -76,7 +76,7 @@ def _tests(lookahead: Lookahead, levels: Array, count: int) -> list[_Test]:
 
 
 def _improved(policy: Array, tests: list[_Test], width: Scalar, finite: Array) -> Array:
-    """Switch where an action is surely better; keeping the policy's own on a tie prevents cycles."""
+    """Switch where an action is surely better; staying on a tie prevents cycles."""
     tied, new = jnp.ones_like(tests[0].gains, bool), policy
     for order, (gains, errors) in enumerate(tests):
         better = tied & (gains > 2 * width * errors)

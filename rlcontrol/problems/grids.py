@@ -111,7 +111,7 @@ def slippery_grid(
 
     Args:
         width: By default, the height.
-        slip: The chance that a move goes in a direction drawn from all four instead.
+        slip: The chance that a move goes sideways instead, to the left or the right alike.
         step_cost: Paid for every move.
 
     Example:
@@ -122,10 +122,10 @@ def slippery_grid(
     states, dtype = shape[0] * shape[1], float_dtype(slip, step_cost)
     require_memory(1000 * states, "This grid", "Use a smaller one.")
     slip = fraction("slip", slip, dtype)
-    there = neighbours(np.zeros(shape, bool))[:, None]
+    there = neighbours(np.zeros(shape, bool))[:, [[0, 2, 3], [1, 2, 3], [2, 0, 1], [3, 0, 1]]]
     return SparseMDP(
-        np.broadcast_to(there, (states, 4, 4)),
-        jnp.broadcast_to((1 - slip) * np.eye(4, dtype=dtype) + slip / 4, (states, 4, 4)),
+        there,
+        jnp.broadcast_to(jnp.array([1 - slip, slip / 2, slip / 2]), there.shape),
         jnp.full((states, 4), -finite("step_cost", step_cost, dtype)),
         terminal=np.arange(states) == states - 1,
         initial=0,
