@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 import rlcontrol as rl
-from benchmarks import dense, structured
+from benchmarks import dense, risk, structured
 from benchmarks.harness import Race
 
 JOBS: dict[str, tuple[str, Callable[[], Race]]] = {
@@ -37,6 +37,8 @@ JOBS: dict[str, tuple[str, Callable[[], Race]]] = {
         partial(structured.discounted, structured.random_sparse, 0.99, 1e-6, 2),
     ),
     "C11": ("perishable stock, 14,641 states, cold", partial(structured.perishable, 3, 10)),
+    "C12": ("the bike shop's law over 52 weeks", partial(risk.law, 2)),
+    "C13": ("the bike shop's best CVaR over 52 weeks", partial(risk.cvar, 2)),
     "G1": ("16384 MDPs, S=32, A=8, T=100", partial(dense.finite_batch, 16384, 32, 8, 100, 8)),
     "G2": ("65536 MDPs, S=16, A=4, T=100", partial(dense.finite_batch, 65536, 16, 4, 100, 8)),
     "G3": ("8192 MDPs, S=64, A=8, T=100", partial(dense.finite_batch, 8192, 64, 8, 100, 5)),

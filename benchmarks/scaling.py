@@ -1,4 +1,4 @@
-"""Time per backup and memory as the states grow: `python -m benchmarks.scaling`."""
+"""Time per backup and memory as states and grids grow: `python -m benchmarks.scaling`."""
 
 from functools import partial
 
@@ -16,6 +16,10 @@ FAMILIES = {
 }
 
 if __name__ == "__main__":
+    shop, year = rl.problems.bike_stock(price=9.123456), rl.FiniteHorizon(52)
+    for grid in (4_000, 16_000, 64_000):
+        seconds = median_seconds(partial(rl.solve_cvar, shop, year, level=0.1, grid=grid), 3)
+        print(f"solve_cvar, a grid of {grid:,}: {seconds * 1e3:.0f} ms")
     for name, builders in FAMILIES.items():
         for build in builders:
             model = build()

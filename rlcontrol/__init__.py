@@ -23,6 +23,15 @@ from rlcontrol.planning.methods import PolicyIteration, ValueIteration
 from rlcontrol.planning.solution import Solution
 from rlcontrol.planning.verbs import evaluate, q_values, solve
 from rlcontrol.policies import MemoryPolicy
+from rlcontrol.risk.laws import ReturnDistribution
+from rlcontrol.risk.targets import TargetPolicy
+from rlcontrol.risk.verbs import (
+    RiskSolution,
+    return_distribution,
+    solve_cvar,
+    solve_quantile,
+    solve_target,
+)
 from rlcontrol.sampling.rollouts import Episodes, simulate
 
 __all__ = [
@@ -38,8 +47,11 @@ __all__ = [
     "MemoryPolicy",
     "PolicyIteration",
     "PostDecisionMDP",
+    "ReturnDistribution",
+    "RiskSolution",
     "Solution",
     "SparseMDP",
+    "TargetPolicy",
     "TimeVarying",
     "TooLargeError",
     "TotalReward",
@@ -55,9 +67,13 @@ __all__ = [
     "occupancy",
     "problems",
     "q_values",
+    "return_distribution",
     "save",
     "simulate",
     "solve",
+    "solve_cvar",
+    "solve_quantile",
+    "solve_target",
     "stack",
     "state_distributions",
     "stationary_distribution",

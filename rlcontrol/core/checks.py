@@ -238,4 +238,4 @@ def without_derivative(tree: T, message: str) -> T:
     def _(primals: Any, tangents: Any) -> Any:
         raise ValueError(message)
 
-    return same(tree)
+    return same(tree) if is_traced(tree) else tree

@@ -22,6 +22,9 @@ from rlcontrol.models.post_decision import PostDecisionMDP
 from rlcontrol.models.sparse import SparseMDP
 from rlcontrol.models.time_varying import TimeVarying
 from rlcontrol.planning.solution import Solution
+from rlcontrol.risk.laws import ReturnDistribution
+from rlcontrol.risk.targets import TargetPolicy
+from rlcontrol.risk.verbs import RiskSolution
 from rlcontrol.sampling.rollouts import Episodes
 
 _MASKS = ("allowed", "terminal", "initial")
@@ -30,7 +33,10 @@ _MODELS = {
     "SparseMDP": (SparseMDP, ("next_states", "probabilities", "rewards")),
     "PostDecisionMDP": (PostDecisionMDP, ("after", "transitions", "rewards", "outcome_rewards")),
 }
-_RESULTS = {kind.__name__: kind for kind in (Solution, Episodes, Fit)}
+_RESULTS = {
+    kind.__name__: kind
+    for kind in (Solution, Episodes, Fit, ReturnDistribution, RiskSolution, TargetPolicy)
+}
 
 
 def save(path: str | os.PathLike, item: Any) -> None:
@@ -97,6 +103,8 @@ def load(path: str | os.PathLike, *, dtype: Any = None) -> Any:
         return _model(kind, fields, labels, content.get("horizon"), content.get("varying", []))
     if kind not in _RESULTS:
         raise ValueError(f"{path} holds a {kind}, which this rlcontrol does not know. Upgrade it.")
+    if isinstance(fields.get("policy"), dict):
+        fields["policy"] = TargetPolicy(**fields["policy"])
     if "run" in fields:
         fields["run"] = Run(**fields["run"])
     if "labels" in content:

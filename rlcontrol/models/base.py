@@ -133,6 +133,10 @@ class AbstractStationaryModel(AbstractModel):
     def outcomes(self) -> Outcomes:
         """All of them at once; the caller checks that S · A · K numbers fit."""
 
+    def stages(self) -> list[Outcomes]:
+        """The outcomes; or, to take less room, those into middle nodes and those out of them."""
+        return [self.outcomes()]
+
     def to_dense(self) -> "MDP":
         """The same problem as an `MDP`. Outcomes with one next state get their mean reward."""
         from rlcontrol.models.conversions import to_dense

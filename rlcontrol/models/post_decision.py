@@ -171,6 +171,17 @@ class PostDecisionMDP(AbstractStationaryModel):
             reward += take(self.outcome_rewards, *self.row_of(state, action), index)
         return index, reward
 
+    def stages(self) -> list[Outcomes]:
+        rows = self.transitions[:, None]
+        paid = (
+            jnp.zeros_like(rows) if self.outcome_rewards is None else self.outcome_rewards[:, None]
+        )
+        states = jnp.broadcast_to(jnp.arange(self.num_states, dtype=jnp.int32), rows.shape)
+        return [
+            Outcomes(self.after[..., None], jnp.ones_like(self.rewards)[..., None], self.rewards),
+            Outcomes(states, rows, paid),
+        ]
+
     def outcomes(self) -> Outcomes:
         next_states, probabilities = self.kernel.outcomes()
         rewards = self.rewards

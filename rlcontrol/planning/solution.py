@@ -51,7 +51,7 @@ class Solution(eqx.Module):
             f"steps={self.steps})"
         )
         columns = {"value": self.values[0] if timed else self.values, "gain": self.gain}
-        if self.policy.size:
+        if eqx.is_array(self.policy) and self.policy.size:
             columns["action"] = at_time(self.policy, 0)
         return title + " at time 0" * timed + "\n" + state_table(self.labels, columns)
 

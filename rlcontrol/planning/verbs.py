@@ -77,7 +77,8 @@ def evaluate(
     """Find the values of a policy. The options are those of `solve`.
 
     Args:
-        policy: Integer actions [S] or [T, S], or float probabilities [S, A] or [T, S, A].
+        policy: Integer actions [S] or [T, S], or float probabilities [S, A] or [T, S, A]; or
+            what a risk solver returned.
 
     Example:
         >>> coin = rl.MDP([[[1.0], [1.0]]], [[0.0, 2.0]])
@@ -85,6 +86,8 @@ def evaluate(
         [2.0, 1.0, 0.0]
     """
     settings = _settings(model, objective, tol, method, start)
+    if hasattr(policy, "evaluated"):
+        return policy.evaluated(model, objective, settings, throw)
     _check_size(model, objective, 1)
     choice = Follow(as_table(policy, model, horizon_of(objective)))
     return _plan(model, objective, choice, settings, throw=throw)

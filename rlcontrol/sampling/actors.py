@@ -106,6 +106,8 @@ def _shapes(tree: PyTree) -> PyTree:
 
 def as_behaviour(policy: Any, model: AbstractModel, horizon: int | None) -> Array | Remembering:
     """Any policy, as a pytree of arrays."""
+    if hasattr(policy, "check_fits"):
+        policy.check_fits(model, horizon)
     if isinstance(policy, MemoryPolicy):
         return Remembering(policy, model.dtype)
     return as_table(policy, model, horizon)

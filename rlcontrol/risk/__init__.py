@@ -1,0 +1,1 @@
+"""The whole law of the return, and policies that optimise its tail."""
