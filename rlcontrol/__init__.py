@@ -7,9 +7,16 @@ from rlcontrol.core.sweeps import sweep
 from rlcontrol.interop.gym_tables import from_gymnasium, to_gymnasium
 from rlcontrol.interop.layouts import from_mdptoolbox, from_quantecon, from_scipy
 from rlcontrol.interop.storage import load, save
+from rlcontrol.learning import online
+from rlcontrol.learning.control import q_learning, sarsa
+from rlcontrol.learning.exploration import EpsilonGreedy, Softmax
+from rlcontrol.learning.explorers import posterior_sampling, ucbvi
 from rlcontrol.learning.fit import Fit
+from rlcontrol.learning.generative import estimate_model, synchronous_q_learning
+from rlcontrol.learning.policy_gradient import actor_critic, policy_gradient
 from rlcontrol.learning.rates import ByVisits
 from rlcontrol.learning.returns import lambda_returns
+from rlcontrol.learning.scores import optimality_gap, regret
 from rlcontrol.learning.td import td_lambda
 from rlcontrol.models.base import stack
 from rlcontrol.models.dense import MDP
@@ -33,6 +40,7 @@ from rlcontrol.risk.verbs import (
     solve_target,
 )
 from rlcontrol.sampling.rollouts import Episodes, simulate
+from rlcontrol.sampling.simulators import Simulator
 
 __all__ = [
     "MDP",
@@ -42,6 +50,7 @@ __all__ = [
     "Discounted",
     "DynamicsMDP",
     "Episodes",
+    "EpsilonGreedy",
     "FiniteHorizon",
     "Fit",
     "MemoryPolicy",
@@ -49,6 +58,8 @@ __all__ = [
     "PostDecisionMDP",
     "ReturnDistribution",
     "RiskSolution",
+    "Simulator",
+    "Softmax",
     "Solution",
     "SparseMDP",
     "TargetPolicy",
@@ -56,6 +67,8 @@ __all__ = [
     "TooLargeError",
     "TotalReward",
     "ValueIteration",
+    "actor_critic",
+    "estimate_model",
     "evaluate",
     "from_dynamics",
     "from_gymnasium",
@@ -65,9 +78,16 @@ __all__ = [
     "lambda_returns",
     "load",
     "occupancy",
+    "online",
+    "optimality_gap",
+    "policy_gradient",
+    "posterior_sampling",
     "problems",
+    "q_learning",
     "q_values",
+    "regret",
     "return_distribution",
+    "sarsa",
     "save",
     "simulate",
     "solve",
@@ -78,6 +98,8 @@ __all__ = [
     "state_distributions",
     "stationary_distribution",
     "sweep",
+    "synchronous_q_learning",
     "td_lambda",
     "to_gymnasium",
+    "ucbvi",
 ]

@@ -141,6 +141,11 @@ def _wide(name: str, value: Any) -> Any:
 def check_problem(model: Any, objective: Any) -> None:
     """Refuse what is not one model and one objective that fit together."""
     check_model(model)
+    check_objective(objective, model.num_states)
+    check_horizon(model, horizon_of(objective))
+
+
+def check_objective(objective: Any, num_states: Any) -> None:
     if not isinstance(objective, AbstractObjective):
         raise ValueError(
             f"objective must be one such as FiniteHorizon(52) or Discounted(0.9), got "
@@ -152,8 +157,7 @@ def check_problem(model: Any, objective: Any) -> None:
             f"A verb takes one; for a batch, use jax.vmap."
         )
     if isinstance(objective, FiniteHorizon) and objective.terminal_reward is not None:
-        expect_shape("terminal_reward", objective.terminal_reward, "[state]", (model.num_states,))
-    check_horizon(model, horizon_of(objective))
+        expect_shape("terminal_reward", objective.terminal_reward, "[state]", (num_states,))
 
 
 def horizon_of(objective: AbstractObjective) -> int | None:

@@ -7,7 +7,6 @@ from jaxtyping import Array, Bool, PyTree
 
 from rlcontrol.core.arrays import as_array, as_floats, as_indices, is_integer, row
 from rlcontrol.core.checks import Fault
-from rlcontrol.models.base import AbstractModel
 from rlcontrol.models.validation import normalised
 
 
@@ -27,7 +26,7 @@ class MemoryPolicy(Protocol):
         """The memory after a step."""
 
 
-def as_table(policy: Any, model: AbstractModel, horizon: int | None) -> Array:
+def as_table(policy: Any, model: Any, horizon: int | None) -> Array:
     """Actions as int32 or probabilities in the model's dtype, with the shape checked."""
     if isinstance(policy, MemoryPolicy):
         raise ValueError("A policy with a memory has no table of values. Use simulate for it.")
@@ -75,7 +74,7 @@ def weigh(table: Array, numbers: Array) -> Array:
     return (table * numbers).sum(-1)
 
 
-def validated(table: Array, model: AbstractModel) -> tuple[Array, list[Fault]]:
+def validated(table: Array, model: Any) -> tuple[Array, list[Fault]]:
     """The table with rows normalised and terminal states filled in, and what is wrong with it."""
     allowed = model.allowed_over_time()
     timed = has_time_axis(table) or allowed.ndim == 3

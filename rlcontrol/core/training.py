@@ -1,7 +1,9 @@
 """The one training loop: keys, history, progress and resuming for every learner."""
 
 import abc
+import dataclasses
 import functools
+import os
 import time
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +16,7 @@ from jaxtyping import Array, PyTree
 
 from rlcontrol.core.arrays import as_count, as_key, is_key, is_traced, with_row
 from rlcontrol.core.batching import in_turn
+from rlcontrol.core.checkpoints import Checkpoint
 from rlcontrol.core.checks import Fault, enforce, without_derivative
 from rlcontrol.core.closures import Closure
 from rlcontrol.core.memory import require_memory, size_of
@@ -72,20 +75,33 @@ def train(
     updates: int,
     key: Array,
     record: Callable[[Any], PyTree] | None = None,
-    resume: Run | None = None,
+    resume: Any = None,
+    checkpoint: str | os.PathLike | None = None,
     progress: bool | None = None,
 ) -> tuple[Run, PyTree]:
-    """Run `updates` rounds, and return where they ended and one history entry for each."""
+    """Run `updates` rounds, and return where they ended and one history entry for each.
+
+    `resume` is an earlier result, which holds its `run`.
+    """
     updates = as_count("updates", updates, least=0)
     run, key = _begin(learner, as_key(key))
     if resume is not None:
-        run = _resumed(resume, run)
+        if not isinstance(getattr(resume, "run", None), Run):
+            raise ValueError(
+                f"resume must be the result of an earlier call, got {type(resume).__name__}."
+            )
+        run = _resumed(resume.run, run)
     job = _Job(learner, None if record is None else Closure(record, run.state), run, key)
     entry = jax.eval_shape(_first_entry, job)
     require_memory(updates * size_of(entry), "The history", "Record less, or use fewer updates.")
     if is_traced(job):
+        if checkpoint is not None:
+            raise ValueError(
+                "A run under jit or vmap cannot write a checkpoint. Run it in parts, with resume=."
+            )
         return _scan(job, updates)
-    return _in_chunks(job, updates, entry, progress)
+    saver = None if checkpoint is None else Checkpoint(checkpoint, _identity(job))
+    return _in_chunks(job, updates, entry, progress, saver)
 
 
 @jax.jit
@@ -117,6 +133,20 @@ def _sketch(tree: PyTree) -> Array:
         )
 
     return jnp.array([one(jnp.asarray(leaf)) for leaf in jax.tree.leaves(tree)]).reshape(-1, 2)
+
+
+@jax.jit
+def _identity(job: _Job) -> Array:
+    """A sketch of all that decides a run: its numbers, its key, and its modules' names and sizes."""
+
+    def described(node: Any) -> list[str]:
+        if isinstance(node, eqx.Module):
+            parts = [getattr(node, field.name) for field in dataclasses.fields(node)]
+            return [type(node).__name__, *(text for part in parts for text in described(part))]
+        return [str(node)] if isinstance(node, int | str) else []
+
+    text = " ".join(described(job.learner)).encode()
+    return _sketch((job, np.frombuffer(text, np.uint8)))
 
 
 def _resumed(resume: Run, fresh: Run) -> Run:
@@ -154,11 +184,16 @@ def _chunk(job: _Job, run: Run, count: Array, capacity: int) -> tuple[Run, PyTre
     return jax.lax.fori_loop(0, count, one, (run, empty))
 
 
-def _in_chunks(job: _Job, updates: int, entry: PyTree, progress: bool | None) -> tuple[Run, PyTree]:
+def _in_chunks(
+    job: _Job, updates: int, entry: PyTree, progress: bool | None, saver: Checkpoint | None
+) -> tuple[Run, PyTree]:
     capacity = int(np.clip(2**22 // max(size_of(entry), 1), 1, 4096))
     history = jax.tree.map(lambda x: np.empty((updates, *x.shape), x.dtype), entry)
     run, done, count = job.run, 0, 1
+    if saver is not None:
+        run, done = saver.restore(run, history, updates)
     with progress_bar(updates, "round", progress) as advance:
+        advance(done)
         while done < updates:
             count, began = min(count, capacity, updates - done), time.perf_counter()
             run, part = _chunk(job, run, np.int32(count), capacity)
@@ -168,4 +203,6 @@ def _in_chunks(job: _Job, updates: int, entry: PyTree, progress: bool | None) ->
             advance(count)
             pace = _SECONDS_PER_CHUNK / max(time.perf_counter() - began, 1e-6)
             count = max(1, int(count * min(pace, 16)))
+            if saver is not None:
+                saver.save(run, history, done, final=done == updates)
     return run, jax.device_put(history)

@@ -101,6 +101,10 @@ def load(path: str | os.PathLike, *, dtype: Any = None) -> Any:
     labels = Labels(**content.get("labels", {}))
     if kind in _MODELS:
         return _model(kind, fields, labels, content.get("horizon"), content.get("varying", []))
+    if kind == "Checkpoint":
+        raise ValueError(
+            f"{path} is a checkpoint. Repeat the call that wrote it, with checkpoint=."
+        )
     if kind not in _RESULTS:
         raise ValueError(f"{path} holds a {kind}, which this rlcontrol does not know. Upgrade it.")
     if isinstance(fields.get("policy"), dict):
@@ -130,6 +134,9 @@ def _plain(node: Any) -> Any:
             "rounds": node.rounds,
             "subject": node.subject,
         }
+    if callable(node):
+        # A learned function's weights are in the run, from which a resumed call rebuilds it.
+        return None
     if isinstance(node, eqx.Module):
         return {
             f.name: _plain(getattr(node, f.name))

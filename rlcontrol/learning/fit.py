@@ -1,23 +1,43 @@
 """What learners return."""
 
-from typing import Any
+import abc
+import dataclasses
+import os
+from collections.abc import Callable
+from typing import Any, TypedDict
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, PyTree
 
+from rlcontrol.core.arrays import is_traced
 from rlcontrol.core.checks import ConvergenceError, Fault, checked
-from rlcontrol.core.training import Run
+from rlcontrol.core.labels import Labels, labels_in, state_table
+from rlcontrol.core.training import AbstractLearner, Run, train
+from rlcontrol.policies import at_time
 
 
 class Fit(eqx.Module):
-    """The outcome of a training run. Pass it as `resume=` to carry on.
+    """The outcome of a training run. A field that a learner has no use for is None.
+
+    Every learner takes these options:
+
+    - `record`: a function of the learner's state, whose results `history` keeps instead.
+    - `resume`: an earlier fit. With the same key, the result is that of one longer run.
+    - `progress`: whether to show a bar; by default, for long runs in a terminal or notebook.
+    - `checkpoint`: a file that the run saves itself to, and carries on from if it exists.
 
     Attributes:
         values: Estimates [T + 1, S] over a finite horizon, otherwise [S].
-        visits: The samples behind each estimate. Where there are none, it is only a guess.
-        history: One entry per update of this call: the estimated value at `initial`, or what
-            `record` returned.
+        visits: The samples behind each value, or each action value. Without any, it is a guess.
+        history: One entry per update of this call: the estimated value at `initial`.
+        policy: The best actions found, [T, S] or [S].
+        probabilities: The randomised policy that policy gradient learned.
+        q: Action values, [T, S, A] or [S, A]; -inf where forbidden.
+        value_function: `value_function(t, state)`, from features or a network.
+        policy_function: `policy_function(t, state, key)` draws an action, likewise.
         run: The learner's full state.
 
     Example:
@@ -27,22 +47,57 @@ class Fit(eqx.Module):
         ([1.0, 1.5], [[8], [0]])
     """
 
-    values: Array
-    visits: Array
     history: PyTree
     run: Run
+    values: Any = None
+    visits: Any = None
+    policy: Any = None
+    probabilities: Any = None
+    q: Any = None
+    value_function: Any = None
+    policy_function: Any = None
+    labels: Labels = eqx.field(default_factory=Labels)
+
+    def __repr__(self) -> str:
+        if is_traced(self) or np.ndim(self.run.rounds) or not eqx.is_array(self.values):
+            return f"Fit(values of shape {np.shape(self.values)})"
+        timed = self.values.ndim == 2
+        columns = {
+            "value": self.values[0] if timed else self.values,
+            "action": None if self.policy is None else at_time(self.policy, 0),
+        }
+        return f"Fit(after {self.run.rounds} updates){' at time 0' * timed}\n{state_table(self.labels, columns)}"
 
 
-def run_of(resume: Any) -> Run | None:
-    if resume is not None and not isinstance(resume, Fit):
-        raise ValueError(f"resume must be the Fit of an earlier call, got {type(resume).__name__}.")
-    return None if resume is None else resume.run
+class Loop(TypedDict, total=False):
+    record: Callable[[Any], PyTree] | None
+    resume: Fit | None
+    progress: bool | None
+    checkpoint: str | os.PathLike | None
+
+
+class AbstractFitter(AbstractLearner):
+    @abc.abstractmethod
+    def fields(self, state: Any) -> dict[str, Any]:
+        """The fields of the `Fit` that this state stands for."""
+
+
+def fitted(learner: AbstractFitter, updates: int, key: Array, loop: Loop) -> Fit:
+    run, history = train(learner, updates=updates, key=key, **loop)
+    return dataclasses.replace(_fit(learner, run), history=history)
 
 
 @checked
-def unless_diverged(fit: Fit) -> tuple[Fit, list[Fault]]:
+def _fit(learner: AbstractFitter, run: Run) -> tuple[Fit, list[Fault]]:
     message = (
-        "Training diverged: the estimates are no longer finite. Check that learning_rate stays "
-        "between 0 and 1, and that the returns fit the model's dtype."
+        "Training diverged: the estimates are no longer finite. Check the learning rate (a table's "
+        "lies between 0 and 1), that rewards are finite and returns fit the dtype, and that a "
+        "simulator's states and a policy's actions stay in range and allowed."
     )
-    return fit, [Fault(~jnp.isfinite(fit.values).all(), message, kind=ConvergenceError)]
+    sound = [
+        jnp.isfinite(leaf).all()
+        for leaf in jax.tree.leaves(run.state)
+        if eqx.is_inexact_array(leaf)
+    ]
+    fit = Fit(None, run, **learner.fields(run.state), labels=labels_in(learner))
+    return fit, [Fault(~jnp.array(sound).all(), message, kind=ConvergenceError)]

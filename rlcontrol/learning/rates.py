@@ -33,7 +33,7 @@ class Scheduled(AbstractRate):
     schedule: Closure
 
     def rate(self, round: Array, turns: Array) -> Array:
-        return self.schedule(round)
+        return self.schedule(jnp.asarray(round, jnp.int32))
 
 
 class ByVisits(AbstractRate):
@@ -50,7 +50,7 @@ class ByVisits(AbstractRate):
     function: Closure
 
     def __init__(self, function: Callable[[Array], Any]) -> None:
-        self.function = _one_number(function, spec(jnp.result_type(float)))
+        self.function = _one_number("ByVisits's function", function, spec(jnp.result_type(float)))
 
     def rate(self, round: Array, turns: Array) -> Array:
         return jnp.vectorize(lambda k: self.function(k))(jnp.maximum(turns, 1).astype(float))
@@ -71,14 +71,18 @@ class Rescaled(AbstractRate):
         return turns
 
 
-def _one_number(function: Callable[[Array], Any], example: Any) -> Closure:
+def _one_number(name: str, function: Callable[[Array], Any], example: Any) -> Closure:
     def checked_shape(count: Array) -> Array:
         rate = jnp.asarray(function(count), float)
         if rate.ndim:
-            raise ValueError(f"learning_rate must return one number, got shape {rate.shape}.")
+            raise ValueError(f"{name} must return one number, got shape {rate.shape}.")
         return rate
 
     return Closure(checked_shape, example)
+
+
+def as_schedule(name: str, function: Callable[[Array], Any]) -> Scheduled:
+    return Scheduled(_one_number(name, function, spec(jnp.int32)))
 
 
 def as_rate(learning_rate: Any, dtype: Any) -> AbstractRate | None:
@@ -86,5 +90,5 @@ def as_rate(learning_rate: Any, dtype: Any) -> AbstractRate | None:
     if learning_rate is None or isinstance(learning_rate, AbstractRate):
         return learning_rate
     if callable(learning_rate):
-        return Scheduled(_one_number(learning_rate, spec(jnp.int32)))
+        return as_schedule("learning_rate", learning_rate)
     return Constant(fraction("learning_rate", learning_rate, dtype))

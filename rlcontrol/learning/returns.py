@@ -16,16 +16,20 @@ def lambda_errors(
     ended: Array,
     value_at: Callable[[Any], Array],
     discount: Scalar,
-    trace_decay: Scalar,
+    trace_decay: Any,
     steps: Any,
+    own_at: Callable[[Any], Array] | None = None,
 ) -> Float[Array, "T *N"]:
-    """A[t] = δ[t] + γ λ A[t + 1] over the first `steps` steps, and zero once `ended[t]`."""
+    """A[t] = δ[t] + γ λ A[t + 1] over the first `steps` steps, and zero once `ended[t]`.
+
+    δ[t] = r[t] + γ value_at(t + 1) − own_at(t), where `own_at` defaults to `value_at`.
+    """
 
     def step(done: Array, carry: tuple) -> tuple:
         later, following, errors = carry
         t = steps - 1 - done
         value = value_at(t)
-        error = row(rewards, t) + discount * following - value
+        error = row(rewards, t) + discount * following - (value if own_at is None else own_at(t))
         total = jnp.where(row(ended, t), 0, error + discount * trace_decay * later)
         return total, value, with_row(errors, t, total)
 

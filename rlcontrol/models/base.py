@@ -152,6 +152,11 @@ class AbstractStationaryModel(AbstractModel):
 
 def check_model(model: Any) -> None:
     """Refuse what is not one model."""
+    if hasattr(model, "reset"):
+        raise ValueError(
+            "This verb needs a model. For a Simulator, use estimate_model; for a Gymnasium "
+            "environment, from_gymnasium."
+        )
     if not isinstance(model, AbstractModel):
         raise ValueError(
             f"model must be one such as MDP(transitions, rewards), got {type(model).__name__}. "

@@ -1,6 +1,7 @@
 """Policies as they act in many episodes at once."""
 
 import abc
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -10,10 +11,10 @@ from jaxtyping import Array, PyTree
 
 from rlcontrol.core.arrays import is_integer, take
 from rlcontrol.core.checks import Fault
-from rlcontrol.core.closures import Closure, spec
-from rlcontrol.models.base import AbstractModel
+from rlcontrol.core.closures import Closure, check_arguments, spec
 from rlcontrol.policies import MemoryPolicy, as_table, at_time, has_time_axis, validated
-from rlcontrol.sampling.categorical import AbstractRows, random_bits, rows_for
+from rlcontrol.sampling.categorical import AbstractRows, CumulativeRows, random_bits, rows_for
+from rlcontrol.sampling.simulators import Source, state_example
 
 
 class AbstractActor(eqx.Module):
@@ -47,6 +48,26 @@ class Randomised(AbstractActor):
         return jax.vmap(draw)(states, random_bits(key, len(states)))
 
 
+def drawing_from(probabilities: Array) -> Randomised:
+    """An actor for one round."""
+    return Randomised(CumulativeRows(probabilities), has_time_axis(probabilities))
+
+
+class _Memoryless:
+    def __init__(self, function: Callable[[Array, Array, Array], Any]) -> None:
+        check_arguments("policy", function, "t", "state", "key")
+        self.function = function
+
+    def init(self, state: Array) -> None:
+        return None
+
+    def act(self, memory: None, t: Array, state: Array, key: Array) -> Any:
+        return self.function(t, state, key)
+
+    def update(self, *_: Any) -> None:
+        return None
+
+
 class Remembering(AbstractActor):
     """A user's policy with a memory. It may be any object, so its methods are traced here."""
 
@@ -54,14 +75,14 @@ class Remembering(AbstractActor):
     choose: Closure
     remember: Closure
 
-    def __init__(self, policy: MemoryPolicy, dtype: Any) -> None:
+    def __init__(self, policy: Any, source: Source) -> None:
         if isinstance(policy, type):
             raise ValueError(f"policy is a class; pass an instance, such as {policy.__name__}().")
-        index, reward = spec(jnp.int32), spec(dtype)
+        index, place, reward = spec(jnp.int32), state_example(source), spec(source.dtype)
         key = jax.eval_shape(jax.random.key, 0)
-        first = jax.eval_shape(lambda state: policy.init(state), index)
+        first = jax.eval_shape(lambda state: policy.init(state), place)
         later = jax.eval_shape(
-            lambda *x: policy.update(*x), first, index, index, index, reward, index
+            lambda *x: policy.update(*x), first, index, place, index, reward, place
         )
         if _shapes(first) != _shapes(later):
             raise ValueError(
@@ -83,10 +104,10 @@ class Remembering(AbstractActor):
                 )
             return action.astype(jnp.int32)
 
-        self.begin = Closure(lambda state: conform(policy.init(state)), index)
-        self.choose = Closure(choose, memory, index, index, key)
+        self.begin = Closure(lambda state: conform(policy.init(state)), place)
+        self.choose = Closure(choose, memory, index, place, key)
         self.remember = Closure(
-            lambda *x: conform(policy.update(*x)), memory, index, index, index, reward, index
+            lambda *x: conform(policy.update(*x)), memory, index, place, index, reward, place
         )
 
     def init(self, states: Array) -> PyTree:
@@ -104,17 +125,23 @@ def _shapes(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: leaf.shape, tree)
 
 
-def as_behaviour(policy: Any, model: AbstractModel, horizon: int | None) -> Array | Remembering:
+def as_behaviour(policy: Any, model: Source, horizon: int | None) -> Array | Remembering:
     """Any policy, as a pytree of arrays."""
     if hasattr(policy, "check_fits"):
         policy.check_fits(model, horizon)
+    if (
+        callable(policy)
+        and not isinstance(policy, type)
+        and (isinstance(policy, AbstractActor) or not isinstance(policy, MemoryPolicy))
+    ):
+        policy = _Memoryless(policy)
     if isinstance(policy, MemoryPolicy):
-        return Remembering(policy, model.dtype)
+        return Remembering(policy, model)
     return as_table(policy, model, horizon)
 
 
 def actor_for(
-    behaviour: Array | Remembering, model: AbstractModel, draws: int
+    behaviour: Array | Remembering, model: Source, draws: int
 ) -> tuple[AbstractActor, list[Fault]]:
     if isinstance(behaviour, Remembering):
         return behaviour, []

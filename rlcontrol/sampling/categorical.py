@@ -83,6 +83,26 @@ class PlainRows(AbstractRows):
         return search(take(self.probabilities, *row), bits)
 
 
+class CumulativeRows(AbstractRows):
+    """For short rows that change every round: quick to build, and a few comparisons per draw."""
+
+    sums: UInt32[Array, "K *rows"]
+
+    def __init__(self, probabilities: Float[Array, "*rows K"]) -> None:
+        self.sums = jnp.moveaxis(
+            jnp.cumsum(jnp.vectorize(masses, signature="(k)->(k)")(probabilities), -1), -1, 0
+        )
+
+    def draw(self, row: tuple[Array, ...], bits: UInt32[Array, ""]) -> Array:
+        size = len(self.sums)
+        # A binary search; unrolled, it fuses into one loop over the episodes.
+        found = jnp.int32(0)
+        for power in reversed(range((size - 1).bit_length())):
+            probe = jnp.minimum(found + 2**power, size) - 1
+            found = jnp.where(take(self.sums, probe, *row) <= bits >> 1, probe + 1, found)
+        return jnp.minimum(found, size - 1)
+
+
 class AliasRows(AbstractRows):
     """O(1) per draw: one lookup in a table whose width is a power of two."""
 

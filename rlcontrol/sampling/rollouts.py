@@ -9,21 +9,20 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from rlcontrol.core.arithmetic import on_cpu
-from rlcontrol.core.arrays import as_count, as_key, is_traced, row, take, with_row
+from rlcontrol.core.arrays import as_count, as_key, is_traced, take, with_row
 from rlcontrol.core.batching import anywhere
 from rlcontrol.core.checks import Fault, checked
-from rlcontrol.core.memory import require_memory
-from rlcontrol.models.base import AbstractModel
+from rlcontrol.core.memory import require_memory, size_of
 from rlcontrol.objectives import (
     AbstractObjective,
     AbstractUndiscounted,
     AverageReward,
     FiniteHorizon,
-    check_problem,
     horizon_of,
 )
 from rlcontrol.sampling.actors import AbstractActor, Remembering, actor_for, as_behaviour
-from rlcontrol.sampling.environments import Sampler
+from rlcontrol.sampling.environments import AbstractSampler, allowed_at, sampler_for
+from rlcontrol.sampling.simulators import Simulator, Source, check_source, state_example
 
 
 class Paths(NamedTuple):
@@ -37,7 +36,7 @@ class Paths(NamedTuple):
 
 
 def roll_out(
-    sampler: Sampler,
+    sampler: AbstractSampler,
     actor: AbstractActor,
     key: Array,
     episodes: int,
@@ -53,10 +52,16 @@ def roll_out(
         paths, states, ended, memory = carry
         t = paths.steps
         actions = actor.act(memory, t, states, jax.random.fold_in(act_key, t))
-        safe = jnp.clip(actions, 0, sampler.model.num_actions - 1)
+        safe = jnp.clip(actions, 0, sampler.source.num_actions - 1)
         moved, rewards, ended = sampler.step(
             t, states, safe, ended, jax.random.fold_in(step_key, t)
         )
+        if isinstance(actor, Remembering):
+            # A user's function may pick any action; as NaN, a wrong one is reported.
+            open = jax.vmap(lambda state, action: allowed_at(sampler.source, t, state)[action])(
+                states, safe
+            )
+            rewards = jnp.where(carry[2] | (open & (safe == actions)), rewards, jnp.nan)
         paths = Paths(
             with_row(paths.states, t + 1, moved),
             with_row(paths.ended, t + 1, ended),
@@ -67,10 +72,10 @@ def roll_out(
         return paths, moved, ended, actor.update(memory, t, states, actions, rewards, moved)
 
     empty = Paths(
-        jnp.broadcast_to(states, (length + 1, episodes)),
+        jnp.broadcast_to(states, (length + 1, *states.shape)),
         jnp.broadcast_to(ended, (length + 1, episodes)),
         jnp.zeros((length, episodes), jnp.int32),
-        jnp.zeros((length, episodes), sampler.model.dtype),
+        jnp.zeros((length, episodes), sampler.source.dtype),
         jnp.int32(0),
     )
     begin = (empty, states, ended, actor.init(states))
@@ -106,9 +111,9 @@ def episode_length(objective: AbstractObjective, length: Any, neglected: float) 
     return 1 if complement >= 1 else math.ceil(math.log(neglected) / math.log1p(-complement))
 
 
-def require_room(episodes: int, length: int, dtype: Any) -> None:
+def require_room(source: Source, episodes: int, length: int) -> None:
     require_memory(
-        2 * episodes * (length + 1) * (9 + dtype.itemsize),
+        2 * episodes * (length + 1) * (5 + size_of(state_example(source)) + source.dtype.itemsize),
         f"{episodes:,} episodes of {length:,} steps",
         "Use fewer episodes at a time, or a shorter length.",
     )
@@ -139,7 +144,7 @@ class Episodes(eqx.Module):
 
 
 def simulate(
-    model: AbstractModel,
+    model: Source,
     policy: Any,
     objective: AbstractObjective,
     *,
@@ -150,7 +155,9 @@ def simulate(
     """Sample episodes from the model's `initial`, in parallel.
 
     Args:
-        policy: A table as for `evaluate`, or a `MemoryPolicy`.
+        model: A model or a `Simulator`.
+        policy: A table as for `evaluate`, a function `policy(t, state, key)`, or a
+            `MemoryPolicy`.
         length: Where to cut episodes that have no horizon. Under a discount, the default is the
             step at which γ^t falls to 1e-4.
 
@@ -160,16 +167,16 @@ def simulate(
         >>> rl.simulate(shop, policy, year, episodes=100, key=jax.random.key(0)).states.shape
         (100, 53)
     """
-    check_problem(model, objective)
+    check_source(model, objective)
     episodes, length = as_count("episodes", episodes), episode_length(objective, length, 1e-4)
-    require_room(episodes, length, model.dtype)
+    require_room(model, episodes, length)
     behaviour = as_behaviour(policy, model, horizon_of(objective))
     return _simulate(model, behaviour, objective, as_key(key), episodes=episodes, length=length)
 
 
 @checked
 def _simulate(
-    model: AbstractModel,
+    model: Source,
     behaviour: Any,
     objective: AbstractObjective,
     key: Array,
@@ -180,36 +187,51 @@ def _simulate(
     objective = objective.astype(model.dtype)
     actor, faults = actor_for(behaviour, model, episodes * length)
     paths = roll_out(
-        Sampler(model, episodes * length, actor), actor, key, episodes, length, stop_early=False
+        sampler_for(model, episodes * length, actor), actor, key, episodes, length, stop_early=False
     )
-    if isinstance(actor, Remembering) and length:
-        faults = [_bad_actions(model, paths)]
+    if isinstance(actor, Remembering) or isinstance(model, Simulator):
+        faults += _step_faults(model, paths)
     weights = objective.weights(jnp.arange(length + 1))
     returns = (weights[:-1, None] * paths.rewards).sum(0)
     if isinstance(objective, AverageReward):
         returns /= length
-    if isinstance(objective, FiniteHorizon):
-        returns += weights[-1] * take(objective.final_values(model.num_states), paths.states[-1])
+    if isinstance(objective, FiniteHorizon) and objective.terminal_reward is not None:
+        paid = ~(paths.ended[-1] & isinstance(model, Simulator))
+        returns += weights[-1] * paid * take(objective.terminal_reward, paths.states[-1])
     return Episodes(
-        paths.states.T, paths.actions.T, paths.rewards.T, paths.ended[1:].T, returns
+        paths.states.swapaxes(0, 1), paths.actions.T, paths.rewards.T, paths.ended[1:].T, returns
     ), faults
 
 
-def _bad_actions(model: AbstractModel, paths: Paths) -> Fault:
-    allowed = model.allowed_over_time()
+def _step_faults(source: Source, paths: Paths) -> list[Fault]:
+    """Why a reward came out as NaN."""
 
-    def wrong(t: Array, states: Array, actions: Array) -> Array:
-        safe = jnp.clip(actions, 0, model.num_actions - 1)
-        return (safe != actions) | ~take(
-            row(allowed, t) if allowed.ndim == 3 else allowed, states, safe
-        )
+    def wrong(t: Array, state: Array, action: Array) -> Array:
+        safe = jnp.clip(action, 0, source.num_actions - 1)
+        return (safe != action) | ~allowed_at(source, t, state)[safe]
 
-    states, actions = paths.states[:-1], paths.actions
-    return Fault(
-        jax.vmap(wrong)(jnp.arange(len(actions)), states, actions) & ~paths.ended[:-1],
-        "policy takes action {action} at time {time} in state {state}, where it is not allowed "
-        "or does not exist.",
-        ["time", "episode"],
-        action=actions,
-        state=states,
+    states, actions, axes = paths.states[:-1], paths.actions, ["time", "episode"]
+    if not len(actions):
+        return []
+    forbidden = jax.lax.map(
+        lambda x: jax.vmap(wrong, (None, 0, 0))(*x),
+        (jnp.arange(len(actions), dtype=jnp.int32), states, actions),
     )
+    place, details = "at time {time}", {"action": actions}
+    if states.ndim == 2:
+        place, details = place + " in state {state}", details | {"state": states}
+    return [
+        Fault(
+            forbidden & ~paths.ended[:-1],
+            f"policy takes action {{action}} {place}, where it is not allowed or does not exist.",
+            axes,
+            **details,
+        ),
+        Fault(
+            ~jnp.isfinite(paths.rewards),
+            f"The simulator's step {place}, with action {{action}}, gave a reward that is not "
+            "finite or a state out of range.",
+            axes,
+            **details,
+        ),
+    ]
