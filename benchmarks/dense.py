@@ -180,3 +180,54 @@ def td(episodes: int, updates: int, horizon: int, states: int, actions: int, tar
         baselines.append(Contender("Numba", "float32", run, by_steps_left))
     contender = Contender("rlcontrol", "float32", ours, lambda fit: by_steps_left(fit.values))
     return Race(contender, baselines, 1e-2, target, built)
+
+
+def q_learning(
+    episodes: int, updates: int, length: int, states: int, actions: int, target: float
+) -> Race:
+    """All take the same steps, or a sample of them."""
+    p, r = (array[0] for array in random_arrays(1, states, actions, np.float32))
+    (built, model), key, steps = (
+        timed(lambda: rl.MDP(p, r)),
+        jax.random.key(0),
+        episodes * updates * length,
+    )
+    options = {
+        "episodes": episodes,
+        "updates": updates,
+        "length": length,
+        "exploration": rl.EpsilonGreedy(0.2),
+    }
+    ours = Contender(
+        "rlcontrol",
+        "float32",
+        lambda: rl.q_learning(model, rl.Discounted(0.8), key=key, progress=False, **options),
+        lambda fit: fit.values,
+    )
+    if not _on_cpu():
+        plain = jax.jit(textbook.q_learning, static_argnums=(4, 5, 6))
+        run = lambda: plain(p, r, key, 0.8, episodes, updates, length)  # noqa: E731
+        return Race(
+            ours, [Contender("textbook", "float32", run, lambda q: q.max(1))], 3e-2, target, built
+        )
+    from mdptoolbox.mdp import QLearning
+
+    from benchmarks import numba_loops
+
+    rows, paid = np.asarray(p), np.asarray(r)
+    exact = rows.astype(np.float64).transpose(1, 0, 2)
+
+    def toolbox() -> tuple[float, None]:
+        learner = QLearning(exact / exact.sum(-1, keepdims=True), paid, 0.8, n_iter=20_000)
+        return timed(learner.run)[0], None
+
+    baselines = [
+        Contender(
+            "Numba",
+            "float32",
+            lambda: numba_loops.q_learning(rows, paid, 0.8, steps, length),
+            lambda q: q.max(1),
+        ),
+        Contender("pymdptoolbox", "float64", toolbox, None, steps / 20_000, times_itself=True),
+    ]
+    return Race(ours, baselines, 3e-2, target, built)

@@ -20,7 +20,8 @@ class Contender:
 
     Attributes:
         run: Does the job, or a share of it; this is what is timed.
-        answer: Picks from the result the numbers to compare, with the batch first.
+        answer: Picks from the result the numbers to compare, with the batch first; None for a
+            sample too short to compare.
         scale: The whole job's time over that of `run`.
         times_itself: Whether `run` returns the seconds that count, then its result.
     """
@@ -28,7 +29,7 @@ class Contender:
     name: str
     dtype: str
     run: Callable[[], Any]
-    answer: Callable[[Any], Any]
+    answer: Callable[[Any], Any] | None
     scale: float = 1.0
     times_itself: bool = False
 
@@ -117,7 +118,7 @@ def run(race: Race, repeats: int) -> dict[str, Any]:
     first, result, peak = with_peak_memory(race.ours.timed)
     peak = result["peak_bytes"] if race.ours.times_itself else peak
     ours = np.asarray(race.ours.answer(result), np.float64)
-    for baseline in race.baselines:
+    for baseline in (x for x in race.baselines if x.answer is not None):
         theirs = np.asarray(baseline.answer(baseline.timed()[1]), np.float64)
         gap = np.abs(ours[: len(theirs)] - theirs).max() / np.abs(theirs).max()
         if not gap <= race.agreement:

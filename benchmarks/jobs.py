@@ -39,6 +39,10 @@ JOBS: dict[str, tuple[str, Callable[[], Race]]] = {
     "C11": ("perishable stock, 14,641 states, cold", partial(structured.perishable, 3, 10)),
     "C12": ("the bike shop's law over 52 weeks", partial(risk.law, 2)),
     "C13": ("the bike shop's best CVaR over 52 weeks", partial(risk.cvar, 2)),
+    "C14": (
+        "Q-learning, 4096 episodes × 50, 100 steps, S=256, A=8",
+        partial(dense.q_learning, 4096, 50, 100, 256, 8, 2),
+    ),
     "G1": ("16384 MDPs, S=32, A=8, T=100", partial(dense.finite_batch, 16384, 32, 8, 100, 8)),
     "G2": ("65536 MDPs, S=16, A=4, T=100", partial(dense.finite_batch, 65536, 16, 4, 100, 8)),
     "G3": ("8192 MDPs, S=64, A=8, T=100", partial(dense.finite_batch, 8192, 64, 8, 100, 5)),
@@ -52,4 +56,8 @@ JOBS: dict[str, tuple[str, Callable[[], Race]]] = {
         partial(dense.td, 4096, 50, 100, 256, 8, 12),
     ),
     "G7": ("perishable stock, 1,771,561 states, cold", partial(structured.perishable, 5, 2)),
+    "G8": (
+        "Q-learning, 4096 episodes × 50, 100 steps, S=256, A=8",
+        partial(dense.q_learning, 4096, 50, 100, 256, 8, 10),
+    ),
 }

@@ -41,3 +41,31 @@ def td_lambda(
                 count[t, state] += 1
         values += (ahead + 1) / (ahead + k + 1) * total / np.maximum(count, 1)
     return values
+
+
+@numba.njit
+def q_learning(
+    transitions: np.ndarray, rewards: np.ndarray, discount: float, steps: int, length: int
+) -> np.ndarray:
+    np.random.seed(0)
+    size, actions = rewards.shape
+    cumulative = np.empty_like(transitions)
+    for state in range(size):
+        for action in range(actions):
+            cumulative[state, action] = np.cumsum(transitions[state, action])
+    q, visits, ahead, state = (
+        np.zeros((size, actions)),
+        np.zeros((size, actions)),
+        2 / (1 - discount),
+        0,
+    )
+    for step in range(steps):
+        if step % length == 0:
+            state = np.random.randint(size)
+        action = np.random.randint(actions) if np.random.random() < 0.2 else q[state].argmax()
+        moved = min(np.searchsorted(cumulative[state, action], np.random.random()), size - 1)
+        visits[state, action] += 1
+        error = rewards[state, action] + discount * q[moved].max() - q[state, action]
+        q[state, action] += (ahead + 1) / (ahead + visits[state, action]) * error
+        state = moved
+    return q

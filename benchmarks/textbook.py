@@ -63,3 +63,32 @@ def td_lambda(
     return jax.lax.scan(update, jnp.zeros((horizon + 1, size), rewards.dtype), jnp.arange(updates))[
         0
     ]
+
+
+def q_learning(
+    transitions: Array,
+    rewards: Array,
+    key: Array,
+    discount: float,
+    episodes: int,
+    updates: int,
+    length: int,
+) -> Array:
+    (size, count), logits, ahead = rewards.shape, jnp.log(transitions), 2 / (1 - discount)
+
+    def update(q: Array, k: Array) -> tuple[Array, None]:
+        def move(states: Array, key: Array) -> tuple[Array, tuple[Array, ...]]:
+            act_key, move_key = jax.random.split(key)
+            chances = 0.2 / count + 0.8 * jax.nn.one_hot(q[states].argmax(1), count)
+            actions = jax.random.categorical(act_key, jnp.log(chances))
+            moved = jax.random.categorical(move_key, logits[states, actions])
+            return moved, (states, actions, moved)
+
+        start_key, move_key = jax.random.split(jax.random.fold_in(key, k))
+        first = jax.random.randint(start_key, (episodes,), 0, size)
+        states, actions, moved = jax.lax.scan(move, first, jax.random.split(move_key, length))[1]
+        errors = rewards[states, actions] + discount * q.max(1)[moved] - q[states, actions]
+        total, seen = (jnp.zeros_like(q).at[states, actions].add(x) for x in (errors, 1))
+        return q + (ahead + 1) / (ahead + k + 1) * total / jnp.maximum(seen, 1), None
+
+    return jax.lax.scan(update, jnp.zeros_like(rewards), jnp.arange(updates))[0]

@@ -6,6 +6,9 @@ from rlcontrol.core.memory import TooLargeError
 from rlcontrol.core.sweeps import sweep
 from rlcontrol.interop.gym_tables import from_gymnasium, to_gymnasium
 from rlcontrol.interop.layouts import from_mdptoolbox, from_quantecon, from_scipy
+from rlcontrol.interop.log_models import Interval, LoggedMDP, bootstrap, from_log, value_interval
+from rlcontrol.interop.log_values import td_lambda_from_log
+from rlcontrol.interop.logs import Log, read_log
 from rlcontrol.interop.storage import load, save
 from rlcontrol.learning import online
 from rlcontrol.learning.control import q_learning, sarsa
@@ -53,6 +56,9 @@ __all__ = [
     "EpsilonGreedy",
     "FiniteHorizon",
     "Fit",
+    "Interval",
+    "Log",
+    "LoggedMDP",
     "MemoryPolicy",
     "PolicyIteration",
     "PostDecisionMDP",
@@ -68,10 +74,12 @@ __all__ = [
     "TotalReward",
     "ValueIteration",
     "actor_critic",
+    "bootstrap",
     "estimate_model",
     "evaluate",
     "from_dynamics",
     "from_gymnasium",
+    "from_log",
     "from_mdptoolbox",
     "from_quantecon",
     "from_scipy",
@@ -85,6 +93,7 @@ __all__ = [
     "problems",
     "q_learning",
     "q_values",
+    "read_log",
     "regret",
     "return_distribution",
     "sarsa",
@@ -100,6 +109,8 @@ __all__ = [
     "sweep",
     "synchronous_q_learning",
     "td_lambda",
+    "td_lambda_from_log",
     "to_gymnasium",
     "ucbvi",
+    "value_interval",
 ]

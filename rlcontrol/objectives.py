@@ -146,6 +146,10 @@ def check_problem(model: Any, objective: Any) -> None:
 
 
 def check_objective(objective: Any, num_states: Any) -> None:
+    if isinstance(objective, type):
+        raise ValueError(
+            f"objective is a class; pass an instance, as in {objective.__name__}(...)."
+        )
     if not isinstance(objective, AbstractObjective):
         raise ValueError(
             f"objective must be one such as FiniteHorizon(52) or Discounted(0.9), got "

@@ -77,7 +77,7 @@ def sweep(
 def _batch_size(inputs: PyTree) -> int:
     shapes = {getattr(leaf, "shape", ())[:1] for leaf in jax.tree.leaves(inputs)}
     if len(shapes) != 1 or () in shapes:
-        found = sorted(str(shape[0]) if shape else "none" for shape in shapes)
+        found = sorted(str(shape[0]) if shape else "no axis" for shape in shapes)
         raise ValueError(
             f"inputs must be arrays whose first axes have one length, got lengths {found}. "
             f"Make a list of numbers an array, and a list of models a stack."
@@ -172,7 +172,10 @@ def _run_here(
             try:
                 found = jax.device_get(_run_chunk(program, part, mesh))
             except Exception as error:
-                error.add_note(f"This came from inputs {rows[0]} to {rows[-1]} of the sweep.")
+                error.add_note(
+                    f"This came from inputs {rows[0]} to {rows[-1]} of the sweep; batch members "
+                    "count from the first of them."
+                )
                 raise
             if results is None:
                 results = jax.tree.map(lambda x: np.empty((count, *x.shape[1:]), x.dtype), found)

@@ -87,6 +87,7 @@ def from_scipy(transitions: Any, rewards: Any, **options: Any) -> SparseMDP:
     if scipy.sparse.issparse(rewards) and rewards.shape == shape != matrix.shape:
         rewards = rewards.toarray()
     if not _per_outcome(rewards):
+        expect_shape("rewards", as_array("rewards", rewards), "[S, A]", shape)
         return SparseMDP(*from_entries(matrix.row, shape, *columns), rewards, **options)
     rewards = _by_pair("rewards", rewards)
     expect_shape("rewards", rewards, "laid out like transitions", matrix.shape)

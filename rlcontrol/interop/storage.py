@@ -13,6 +13,7 @@ from rlcontrol.core import archives
 from rlcontrol.core.labels import Labels
 from rlcontrol.core.memory import require_memory, size_of
 from rlcontrol.core.training import Run
+from rlcontrol.interop.log_models import LoggedMDP
 from rlcontrol.learning.fit import Fit
 from rlcontrol.models.base import AbstractModel, check_model
 from rlcontrol.models.conversions import require_outcomes
@@ -31,6 +32,10 @@ _MASKS = ("allowed", "terminal", "initial")
 _MODELS = {
     "MDP": (MDP, ("transitions", "rewards")),
     "SparseMDP": (SparseMDP, ("next_states", "probabilities", "rewards")),
+    "LoggedMDP": (
+        LoggedMDP,
+        ("next_states", "probabilities", "rewards", "counts", "deviations", "starts"),
+    ),
     "PostDecisionMDP": (PostDecisionMDP, ("after", "transitions", "rewards", "outcome_rewards")),
 }
 _RESULTS = {
@@ -187,12 +192,15 @@ def _model(
             return jax.vmap(build)(fields)
         model = _MODELS[kind][0](**fields, state_labels=labels.states, action_labels=labels.actions)
         # Normalising rows a second time would move their last digits.
-        rows = fields["probabilities"].T if kind == "SparseMDP" else fields["transitions"]
-        where = {
-            "MDP": lambda m: (m.transitions, m.initial),
-            "SparseMDP": lambda m: (m.stored.probabilities, m.initial),
-            "PostDecisionMDP": lambda m: (m.stored.transitions, m.initial),
-        }[kind]
+        rows = fields["transitions"] if "transitions" in fields else fields["probabilities"].T
+
+        def where(model: Any) -> tuple:
+            stored = model if kind == "MDP" else model.stored
+            return (
+                stored.transitions if "transitions" in fields else stored.probabilities,
+                model.initial,
+            )
+
         return eqx.tree_at(
             where, model, jax.tree.map(_if_close, (rows, fields["initial"]), where(model))
         )

@@ -171,9 +171,8 @@ class AbstractAgent(eqx.Module):
         visits = knowledge.visits.ravel()
         visits = visits.at[entry].add(take(visits, entry) < 2**31 - 1)
         steps_ahead = jnp.minimum(horizon or 1000, 1 / objective.complement)
-        rate = self.rate or Rescaled(
-            (1 - (0 if self.trace_decay is None else self.trace_decay)) * steps_ahead
-        )
+        share = 1 - (0 if self.trace_decay is None else self.trace_decay)
+        rate = self.rate or Rescaled(steps_ahead * (share / 4 if horizon else share))
         rates = rate.rate(knowledge.episodes, take(visits, entries)).astype(traces.dtype)
         # A trace that has built up must not carry an entry past its target.
         moves = (
@@ -383,7 +382,7 @@ class QLearning(AbstractController):
         allowed: Any = None,
     ) -> None:
         self._setup((num_states, num_actions), objective, allowed, trace_decay, learning_rate)
-        self.exploration = as_exploration(exploration, 5000, 0.2)
+        self.exploration = as_exploration(exploration, 10_000, 0.2)
 
     def ahead(self, knowledge: Knowledge, q: Array, step: Transition) -> Scalar:
         return jnp.where(take(self.allowed, step.next_state), q, -jnp.inf).max()
@@ -416,7 +415,7 @@ class Sarsa(AbstractController):
         allowed: Any = None,
     ) -> None:
         self._setup((num_states, num_actions), objective, allowed, trace_decay, learning_rate)
-        self.exploration, self.expected = as_exploration(exploration, 2000, 0), bool(expected)
+        self.exploration, self.expected = as_exploration(exploration, 5000, 0), bool(expected)
 
     def ahead(self, knowledge: Knowledge, q: Array, step: Transition) -> Scalar:
         return (

@@ -13,7 +13,7 @@ from rlcontrol.learning.arena import Arena, require_table, sizes
 from rlcontrol.learning.critics import PacedEstimates
 from rlcontrol.learning.exploration import AbstractExploration, as_exploration, best_known
 from rlcontrol.learning.fit import AbstractFitter, Fit, Loop, fitted
-from rlcontrol.learning.rates import AbstractRate, as_rate
+from rlcontrol.learning.rates import AbstractRate, Rescaled, as_rate
 from rlcontrol.learning.returns import lambda_errors
 from rlcontrol.objectives import AbstractObjective
 from rlcontrol.sampling.actors import drawing_from
@@ -24,11 +24,9 @@ class ActionValues(eqx.Module):
     """What `record` gets from a value-based learner, with the policy that it played in the round."""
 
     table: PacedEstimates
+    # Under the default rate, a mean of the recent tables: it tells close actions apart.
+    q: Array
     behaviour: Array
-
-    @property
-    def q(self) -> Array:
-        return self.table.values
 
     @property
     def visits(self) -> Array:
@@ -40,7 +38,7 @@ class AbstractActionLearner(AbstractFitter):
 
     def init(self, key: Array) -> ActionValues:
         zeros = jnp.zeros(self.arena.allowed().shape, self.arena.source.dtype)
-        return ActionValues(PacedEstimates.at(zeros), zeros)
+        return ActionValues(PacedEstimates.at(zeros), zeros, zeros)
 
     def subject(self) -> PyTree:
         return self.arena.source, self.arena.objective
@@ -80,6 +78,9 @@ class _Control(AbstractActionLearner):
         paths = arena.run(drawing_from(behaviour), key)
         if rate is None:
             table, rate, _ = table.default_rate(arena, paths, self.trace_decay, round)
+            if arena.timed:
+                # Noise feeds the bias of a maximum, so the rate falls sooner than TD's.
+                rate = Rescaled((1 - self.trace_decay) * arena.steps_ahead() * 0.5)
         ahead = (
             jnp.where(allowed, q, -jnp.inf).max(-1)
             if self.target == "best"
@@ -108,10 +109,13 @@ class _Control(AbstractActionLearner):
             own,
         )
         table = table.moved(*arena.by_pair(paths, errors), rate, round, revisits=not arena.timed)
-        sound = jnp.isfinite(behaviour).all()
-        return ActionValues(
-            dataclasses.replace(table, values=jnp.where(sound, table.values, jnp.nan)), behaviour
+        table = dataclasses.replace(
+            table, values=jnp.where(jnp.isfinite(behaviour).all(), table.values, jnp.nan)
         )
+        if self.rate is not None:
+            return ActionValues(table, table.values, behaviour)
+        weight = (table.turns > state.table.turns) * 4 / (table.turns + 3).astype(q.dtype)
+        return ActionValues(table, state.q + weight * (table.values - state.q), behaviour)
 
 
 def q_learning(
@@ -119,7 +123,7 @@ def q_learning(
     objective: AbstractObjective,
     *,
     key: Array,
-    episodes: int = 1024,
+    episodes: int = 4096,
     updates: int = 500,
     exploration: AbstractExploration | None = None,
     learning_rate: Any = None,
@@ -161,7 +165,7 @@ def sarsa(
     key: Array,
     trace_decay: Any = 0.5,
     expected: bool = False,
-    episodes: int = 1024,
+    episodes: int = 4096,
     updates: int = 500,
     exploration: AbstractExploration | None = None,
     learning_rate: Any = None,
@@ -181,7 +185,7 @@ def sarsa(
         >>> rl.sarsa(cliff, walk, expected=True, updates=10, key=jax.random.key(0)).q.shape
         (33, 4)
     """
-    exploration, target = as_exploration(exploration, 10, 0), "expected" if expected else "taken"
+    exploration, target = as_exploration(exploration, 20, 0), "expected" if expected else "taken"
     return _learn(
         model,
         objective,

@@ -18,6 +18,7 @@ from rlcontrol.objectives import AbstractObjective, Discounted, FiniteHorizon
 from rlcontrol.planning.solution import Solution
 from rlcontrol.planning.verbs import solve
 from rlcontrol.sampling.actors import Deterministic
+from rlcontrol.sampling.gamma import log_gamma
 from rlcontrol.sampling.simulators import Simulator, Source
 
 
@@ -175,8 +176,7 @@ class _Sampler(AbstractExplorer):
     ) -> tuple[Array, Array]:
         move_key, reward_key = jax.random.split(key)
         counts = seen.counts.astype(spread.dtype)
-        # In logarithms, since a gamma variate of small shape underflows.
-        logs = jax.random.loggamma(move_key, counts + 1 / counts.shape[-1], dtype=counts.dtype)
+        logs = log_gamma(move_key, counts + 1 / counts.shape[-1])
         weight = counts.sum(-1) + 1
         mean = seen.rewards + (seen.extremes[1] + spread - seen.rewards) / weight
         noise = jax.random.normal(reward_key, mean.shape, mean.dtype)
@@ -242,9 +242,9 @@ def posterior_sampling(
 
     Example:
         >>> river, swim = rl.problems.river_swim(), rl.FiniteHorizon(20)
-        >>> fit = rl.posterior_sampling(river, swim, updates=300, key=jax.random.key(0))
-        >>> fit.policy[0].tolist()
-        [1, 1, 1, 1, 1, 1]
+        >>> fit = rl.posterior_sampling(river, swim, key=jax.random.key(0))
+        >>> bool(rl.optimality_gap(river, fit.policy, swim) < 0.02)
+        True
     """
     return _explore(
         _Sampler,

@@ -61,7 +61,7 @@ class _Synchronous(AbstractActionLearner):
         counts = arena.episodes * (allowed & ~arena.source.terminal[:, None]).astype(jnp.int32)
         rate = self.rate or Rescaled(arena.steps_ahead() * (1 if arena.timed else 2))
         table = state.table.moved((found - state.q) * counts, counts, rate, round, revisits=False)
-        return ActionValues(table, state.behaviour)
+        return ActionValues(table, table.values, state.behaviour)
 
 
 def synchronous_q_learning(

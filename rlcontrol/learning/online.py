@@ -108,7 +108,7 @@ def run(
     *,
     key: Array,
     updates: int = 1000,
-    steps: int = 1000,
+    steps: int = 10_000,
     policy: Any = None,
     length: int | None = None,
     **loop: Unpack[Loop],
@@ -123,7 +123,7 @@ def run(
 
     Example:
         >>> cliff, walk = rl.problems.windy_cliff(), rl.Discounted(0.9)
-        >>> fit = rl.online.run(rl.online.QLearning(33, 4, walk), cliff, key=jax.random.key(0))
+        >>> fit = rl.online.run(rl.online.QLearning(33, 4, walk), cliff, updates=50, key=jax.random.key(0))
         >>> bool(rl.optimality_gap(cliff, fit.policy, walk) < 0.02)
         True
     """

@@ -174,7 +174,7 @@ def policy_gradient(
     key: Array,
     trace_decay: Any = 1.0,
     entropy: Any = None,
-    episodes: int = 1024,
+    episodes: int = 4096,
     updates: int = 500,
     learning_rate: Any = None,
     optimizer: Any = None,
@@ -208,11 +208,17 @@ def policy_gradient(
         ([[1]], True)
     """
     counts = sizes(model, objective, episodes, length)
+    decay = fraction("trace_decay", trace_decay, model.dtype)
+    # Monte Carlo advantages are the noisiest, and take the smallest steps.
     if features is None and actor is None:
         require_table(model, objective, model.num_actions)
         horizon = horizon_of(objective)
         shape = (*([horizon] if horizon else []), model.num_states, model.num_actions)
-        family, first, rate = _Logits(), jnp.zeros(shape, model.dtype), 0.1
+        family, first, rate = (
+            _Logits(),
+            jnp.zeros(shape, model.dtype),
+            jnp.asarray(0.1 - 0.06 * decay**8),
+        )
     else:
         logits = Function.of("actor", actor, features, model, (model.num_actions,))
         family, first, rate = _Network(logits), logits.parameters, 0.1 if actor is None else 0.003
@@ -234,7 +240,7 @@ def policy_gradient(
         first,
         optimiser,
         values,
-        fraction("trace_decay", trace_decay, model.dtype),
+        decay,
         entropy,
     )
     return fitted(_learner(model, objective, parts, **counts), updates, key, loop)

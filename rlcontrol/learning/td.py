@@ -61,7 +61,7 @@ def td_lambda(
     *,
     key: Array,
     trace_decay: Any = 0.8,
-    episodes: int = 1024,
+    episodes: int = 4096,
     updates: int = 500,
     learning_rate: Any = None,
     length: int | None = None,

@@ -200,11 +200,20 @@ def from_dynamics(
     ):
         initial = _numbered(space, "initial", start)
     shape = (space.count, len(actions))
+    allowed, terminal, initial = (_flat(x, space) for x in (allowed, terminal, initial))
     return _build(
         equation,
         rules,
         Masks.given(shape, dtype, allowed, terminal, initial, state_labels, action_labels),
     )
+
+
+def _flat(table: Any, space: Space) -> Any:
+    """A table with an axis for each component of the state, as one with an axis of states."""
+    rank = len(space.sizes)
+    if np.shape(table)[:rank] != space.sizes or rank == 1:
+        return table
+    return as_array("A mask", table).reshape(space.count, *np.shape(table)[rank:])
 
 
 def _typed(params: PyTree) -> list[Array]:

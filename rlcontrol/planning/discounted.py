@@ -109,11 +109,11 @@ def _iterate(
     return end, steps, slow
 
 
-def farsighted_policy(lookahead: Lookahead, choice: AbstractChoice) -> Array:
-    """A policy that is about optimal at discount 0.999: a cheap start for undiscounted problems."""
+def farsighted_policy(lookahead: Lookahead, choice: AbstractChoice, complement: Scalar) -> Array:
+    """A policy that is about optimal at a discount near 1: a cheap start for undiscounted problems."""
     zero, none = jnp.zeros_like(lookahead.complement), jnp.zeros_like(lookahead.rewards[0])
-    lookahead = dataclasses.replace(lookahead, complement=zero + 1e-3)
-    end = _iterate(lookahead, choice, Adaptive(1000), Settings(), none, jnp.int32(0), zero)[0]
+    lookahead = dataclasses.replace(lookahead, complement=complement)
+    end = _iterate(lookahead, choice, Adaptive(2000), Settings(), none, jnp.int32(0), zero)[0]
     return choice.choose(end.q, lookahead.terminal)[1]
 
 

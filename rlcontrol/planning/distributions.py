@@ -12,8 +12,8 @@ from rlcontrol.models.base import AbstractModel
 from rlcontrol.objectives import (
     AbstractObjective,
     AverageReward,
-    Discounted,
     FiniteHorizon,
+    TotalReward,
     check_problem,
     horizon_of,
 )
@@ -42,6 +42,7 @@ def occupancy(
     """The expected discounted number of decisions in each state, Σ_t γ^t P(s_t = s).
 
     Under `Discounted` it sums to 1 / (1 − γ). Over a finite horizon, t runs from 0 to T − 1.
+    Under `TotalReward` it counts visits, which are infinite in the states where runs end or recur.
 
     Example:
         >>> flip = rl.MDP([[[0, 1]], [[1, 0]]], [[0], [0]], initial=0)
@@ -49,10 +50,13 @@ def occupancy(
         [4.0, 2.0]
     """
     check_problem(model, objective)
-    if not isinstance(objective, FiniteHorizon | Discounted):
+    if isinstance(objective, AverageReward):
         raise ValueError(
-            "Without a discount or a horizon, the time spent in a recurrent state is infinite. "
-            "Use stationary_distribution for its share."
+            "For the long-run share of time in each state, use stationary_distribution."
+        )
+    if isinstance(objective, TotalReward):
+        return jnp.where(
+            stationary_distribution(model, policy) > 0, jnp.inf, _weights(model, policy, objective)
         )
     weights = _weights(model, policy, objective)
     return weights[:-1].sum(0) if isinstance(objective, FiniteHorizon) else weights
@@ -91,8 +95,9 @@ def _pulled_back(
         start = jnp.pad(start[None], ((0, objective.horizon), (0, 0)))
 
     def values(rewards: Array) -> Array:
-        if isinstance(objective, AverageReward):
-            return undiscounted.long_run(problem.every_action().under(policy), rewards)[0]
+        if isinstance(objective, AverageReward | TotalReward):
+            gain, bias = undiscounted.long_run(problem.every_action().under(policy), rewards)
+            return gain if isinstance(objective, AverageReward) else bias
         return gradients.accumulated(problem, policy, rewards)
 
     (weights,) = jax.vjp(values, jnp.zeros_like(start))[1](start)

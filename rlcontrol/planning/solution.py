@@ -89,8 +89,9 @@ def convergence_faults(
     )
     if isinstance(objective, AbstractUndiscounted):
         unbounded = (
-            "policy iteration did not stop, or a chain mixes too slowly to evaluate. To go "
-            f"on,{wider}{other} or use Discounted."
+            f"policy iteration did not stop (after {{steps}} steps), or met a chain that mixes too "
+            f"slowly to evaluate. To go on,{wider}{other} pass as start= a solution for a discount "
+            f"near 1, or use Discounted."
         )
         if settings.tol is not None:
             unbounded = (
@@ -101,6 +102,7 @@ def convergence_faults(
             failed & ~jnp.isfinite(solution.error_bound),
             f"The solve did not converge: {unbounded}",
             kind=ConvergenceError,
+            steps=solution.steps,
         ),
         Fault(
             failed,

@@ -57,8 +57,8 @@ class _Test(NamedTuple):
     errors: ByAction
 
 
-def _tests(lookahead: Lookahead, levels: Array, count: int) -> list[_Test]:
-    """P g − g, then r + P h − h − g, then P w − w − h."""
+def _tests(lookahead: Lookahead, levels: Array, moving: ByAction, count: int) -> list[_Test]:
+    """P g − g, then r + P h − h − g, then P w − w − h. Only `moving` meets errors in them."""
     changes, distances = jax.lax.map(lookahead.change, levels[:count].reshape(2 * count, -1))
     forbidden, tests = jnp.isneginf(lookahead.rewards), []
     for order in range(count):
@@ -69,7 +69,7 @@ def _tests(lookahead: Lookahead, levels: Array, count: int) -> list[_Test]:
         if order == 1:
             gains, sizes = gains + lookahead.rewards, sizes + lookahead.own_sizes()
         errors = rounding(lookahead.terms, sizes) + _PRECISIONS[order] * (
-            jnp.abs(levels[order, 0]) + sizes
+            moving * jnp.abs(levels[order, 0]) + sizes
         )
         tests.append(_Test(jnp.where(forbidden, -jnp.inf, gains), errors))
     return tests
@@ -86,6 +86,28 @@ def _improved(policy: Array, tests: list[_Test], width: Scalar, finite: Array) -
         new = jnp.where(better.any(0) & free, choice, new)
         tied &= gains >= -errors
     return new
+
+
+def _hastened(lookahead: Lookahead, policy: Array, gain: Values) -> Array:
+    """Pass news of a better gain on from state to state, without an evaluation in between."""
+
+    def sweep(carry: tuple) -> tuple:
+        policy, gain, _, first = carry
+        drift, distance = lookahead.change(gain)
+        doubt = 2 * rounding(lookahead.terms, distance + jnp.abs(gain))
+        sure = jnp.where(jnp.isneginf(lookahead.rewards), -jnp.inf, drift - doubt)
+        better = sure.max(0) > jnp.maximum(taken(drift, policy), 0)
+        policy = jnp.where(better, sure.argmax(0).astype(jnp.int32), policy)
+        return (
+            policy,
+            gain + jnp.maximum(taken(sure, policy), 0),
+            better.any() | first,
+            jnp.array(False),
+        )
+
+    return jax.lax.while_loop(
+        lambda carry: carry[2], sweep, (policy, gain, jnp.ptp(gain) > 0, jnp.array(True))
+    )[0]
 
 
 def _softened(
@@ -110,54 +132,84 @@ class _Search(NamedTuple):
     # A policy from earlier on. If rounding leads back to it, ties are taken more widely.
     landmark: Array
     width: Scalar
+    # For each state, the steps in which its soft value has grown by about the temperature.
+    creeping: Array
 
 
 def solve(problem: Problem, settings: Settings, member: bool) -> Solution:
     lookahead, choice = problem.lookahead(), problem.choice
     total, soft = isinstance(problem.objective, TotalReward), isinstance(choice, Softmax)
     most_steps = (settings.method or PolicyIteration()).max_steps
-    if settings.start is not None or len(lookahead.rewards) == 1:
-        q = lookahead.rewards if settings.start is None else lookahead(settings.start)
-        first = choice.choose(q, lookahead.terminal)[1]
-    else:
-        first = discounted.farsighted_policy(lookahead, choice)
+    only_one = len(lookahead.rewards) == 1
+    zeros = jnp.zeros_like(lookahead.rewards)
+    # At least the chance of leaving the state, without the cancellation of 1 − P(s | s).
+    moving = jnp.minimum(lookahead.change(jnp.arange(zeros.shape[1], dtype=zeros.dtype))[1], 1)
 
     def step(now: _Search) -> _Search:
-        policy = now.proposal
+        policy, creeping = now.proposal, now.creeping
         found = _evaluate(problem, lookahead, policy)
         tests = _tests(
-            lookahead, found.levels, 3 if total and not soft and len(lookahead.rewards) > 1 else 2
+            lookahead, found.levels, moving, 3 if total and not soft and not only_one else 2
         )
-        if soft:
+        if isinstance(choice, Softmax):
             proposal, done = _softened(problem, lookahead, tests, now.width)
+            if total:
+                # A cycle of zero reward with a way out earns entropy without bound: each step adds
+                # about τ, until the way out is so unlikely that rounding hides it.
+                growth = (found.levels[1, 0] - now.found.levels[1, 0]) / choice.temperature
+                creeping += (growth > 1 / 3) & (growth < 3)
+                hidden = found.steps * choice.rounding(lookahead) > choice.temperature / 10
+                found = found._replace(signs=jnp.where((creeping > 3) & hidden, 1, found.signs))
+                done &= (growth < 1 / 3).all()
         else:
             proposal = _improved(policy, tests, now.width, found.signs == 0)
             done = (proposal == policy).all()
+            proposal = (
+                proposal if only_one else _hastened(lookahead, proposal, found.levels[0, 0] * ~done)
+            )
         steps = now.steps + 1
         circling = (proposal == now.landmark).all() | (soft & (steps % 200 == 0))
         landmark = jnp.where(steps & (steps - 1) == 0, policy, now.landmark)
         width = jnp.where(circling, 16 * now.width, now.width)
-        return _Search(policy, proposal, found, tests[1], done, steps, landmark, width)
+        return _Search(policy, proposal, found, tests[1], done, steps, landmark, width, creeping)
+
+    def sound(now: _Search) -> Array:
+        return jnp.isfinite(now.found.levels[:2]).all()
 
     def unfinished(now: _Search) -> Array:
-        hopeless = (now.found.signs > 0).any() | ~jnp.isfinite(now.found.levels[:2]).all()
-        return ~now.done & ~hopeless & (now.steps < most_steps) & (now.width <= 16**_MOST_WIDENINGS)
+        going = ~now.done & sound(now) & ~(now.found.signs > 0).any()
+        return going & (now.steps < most_steps) & (now.width <= 16**_MOST_WIDENINGS)
 
-    zeros = jnp.zeros_like(lookahead.rewards)
-    blank = Evaluation(
-        jnp.zeros((3, 2, zeros.shape[1]), zeros.dtype), zeros[0], lookahead.terminal, zeros[0]
-    )  # type: ignore
-    begin = _Search(
-        first,
-        first,
-        blank,
-        _Test(zeros, zeros),
-        jnp.array(False),
-        jnp.int32(0),
-        first,
-        jnp.ones((), zeros.dtype),
-    )
-    end = jax.lax.while_loop(unfinished, step, begin)
+    def beginning(policy: Array, steps: Array) -> _Search:
+        levels = jnp.zeros((3, 2, zeros.shape[1]), zeros.dtype)
+        blank: Any = Evaluation(levels, zeros[0], lookahead.terminal, zeros[0])  # type: ignore
+        return _Search(
+            policy,
+            policy,
+            blank,
+            _Test(zeros, zeros),
+            jnp.array(False),
+            steps,
+            policy,
+            zeros[0, 0] + 1,
+            zeros[0],
+        )
+
+    def attempt(carry: tuple[Array, _Search]) -> tuple[Array, _Search]:
+        # A short-sighted start can have basins too far apart to evaluate; then look further ahead.
+        first = discounted.farsighted_policy(
+            lookahead, choice, (1e-3 / 30.0 ** carry[0]).astype(zeros.dtype)
+        )
+        return carry[0] + 1, jax.lax.while_loop(unfinished, step, beginning(first, carry[1].steps))
+
+    q = lookahead.rewards if settings.start is None else lookahead(settings.start)
+    end = beginning(choice.choose(q, lookahead.terminal)[1], jnp.int32(0))
+    if only_one or settings.start is not None:
+        end = jax.lax.while_loop(unfinished, step, end)
+    else:
+        end = jax.lax.while_loop(
+            lambda c: (c[0] == 0) | (~sound(c[1]) & (c[0] < 3)), attempt, (jnp.int32(0), end)
+        )[1]
     return _solution(problem, settings, lookahead, end)
 
 

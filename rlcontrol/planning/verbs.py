@@ -169,6 +169,7 @@ def _plan(
             "The total reward is unbounded at state {state}: a cycle through it gains for ever. "
             "Use AverageReward or Discounted, or mark the states that end a run as terminal."
         )
+        message += " With a temperature, entropy counts as reward." * isinstance(choice, Softmax)
         faults.append(Fault(jnp.isposinf(solution.values), message, ["state"]))
     faults += convergence_faults(solution, settings, objective) if throw else []
     return dataclasses.replace(solution, labels=model.labels), faults

@@ -150,3 +150,35 @@ def test_bold_play_swept_and_differentiated():
     np.testing.assert_allclose(
         jax.vmap(jax.value_and_grad(chance))(wins), [wins**2, 2 * wins], rtol=1e-5
     )
+
+
+def test_entropy_that_grows_without_bound_is_refused(dtype):
+    wait_or_leave = rl.MDP(
+        [[[1, 0], [0, 1]], [[0, 1], [0, 1]]], [[0, 1], [0, 0]], terminal=[False, True]
+    )
+    for temperature in (0.1, 1.0):
+        with pytest.raises(ValueError, match=r"unbounded at state 0.*entropy"):
+            rl.solve(wait_or_leave, TOTAL, temperature=temperature)
+
+
+def test_a_very_slow_leak_is_worth_waiting_for(dtype):
+    model = rl.MDP(
+        [[[0, 1], [1 - 1e-20, 1e-20]], [[0, 1]] * 2], [[0.5, 1e-20], [0, 0]], terminal=[False, True]
+    )
+    np.testing.assert_allclose(rl.solve(model, TOTAL).values[0], 1, rtol=1e-6)
+    np.testing.assert_allclose(rl.occupancy(model, [1, 0], TOTAL), [1e20, np.inf], rtol=1e-6)
+
+
+def test_rewards_far_away_are_found_in_few_steps():
+    np.testing.assert_allclose(
+        rl.solve(rl.problems.river_swim(1500), AVERAGE).gain, 6 / 7, rtol=1e-5
+    )
+    place = np.arange(1500)
+    there = np.stack([place, np.minimum(place + 1, 1499)], 1)[..., None]
+    best = rl.solve(
+        rl.SparseMDP(
+            there, np.ones(there.shape), np.stack([np.where(place == 1499, 1, 0.9), 0 * place], 1)
+        ),
+        AVERAGE,
+    )
+    assert (best.gain == 1).all() and best.steps < 5
