@@ -61,7 +61,8 @@ def regrets() -> None:
         )
         curve = np.mean([learn(key=key).history.cumsum() for key in KEYS], 0)
         print(
-            f"{name}: regret {curve[99]:.0f}, {curve[999]:.0f}, {curve[-1]:.0f} after 100, 1,000 and 10,000 episodes",
+            f"{name}: regret {curve[99]:.0f}, {curve[999]:.0f}, {curve[-1]:.0f} after 100, 1,000 "
+            "and 10,000 episodes",
             flush=True,
         )
 
@@ -90,7 +91,8 @@ def coverage(logs: int = 200) -> None:
                 low <= model.initial @ rl.evaluate(model, policy, objective).values <= high
             )
     print(
-        f"90% intervals over {logs} logs cover {np.mean(covered[::2]):.1%} for a fixed policy, {np.mean(covered[1::2]):.1%} for the log's own plan"
+        f"90% intervals over {logs} logs cover {np.mean(covered[::2]):.1%} for a fixed policy, "
+        f"{np.mean(covered[1::2]):.1%} for the log's own plan"
     )
 
 

@@ -66,7 +66,8 @@ class Fit(eqx.Module):
             "value": self.values[0] if timed else self.values,
             "action": None if self.policy is None else at_time(self.policy, 0),
         }
-        return f"Fit(after {self.run.rounds} updates){' at time 0' * timed}\n{state_table(self.labels, columns)}"
+        title = f"Fit(after {self.run.rounds} updates)" + " at time 0" * timed
+        return f"{title}\n{state_table(self.labels, columns)}"
 
 
 class Loop(TypedDict, total=False):
