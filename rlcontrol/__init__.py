@@ -1,6 +1,6 @@
 """Decisions under uncertainty on JAX: a model, an objective, and a verb that takes both."""
 
-from rlcontrol import problems
+from rlcontrol import continuous, problems
 from rlcontrol.core.checks import ConvergenceError
 from rlcontrol.core.memory import TooLargeError
 from rlcontrol.core.sweeps import sweep
@@ -75,6 +75,7 @@ __all__ = [
     "ValueIteration",
     "actor_critic",
     "bootstrap",
+    "continuous",
     "estimate_model",
     "evaluate",
     "from_dynamics",

@@ -38,6 +38,13 @@ def as_table(policy: Any, model: Any, horizon: int | None) -> Array:
         raise ValueError(
             f"policy must be an array, got a {type(policy).__name__}: pass its .policy."
         )
+    if isinstance(policy, dict) or (
+        isinstance(policy, list) and any(isinstance(x, str) for x in policy)
+    ):
+        raise ValueError(
+            "policy must hold action numbers, one for each state: "
+            "model.action_labels.index(name) gives one."
+        )
     table = as_array("policy", policy)
     states, actions = model.num_states, model.num_actions
     one = (states,) if is_integer(table) else (states, actions)

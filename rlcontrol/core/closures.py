@@ -7,6 +7,7 @@ once, it is a program (static, compared by content) and its captured arrays (lea
 
 import hashlib
 import inspect
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -41,12 +42,15 @@ class _Program:
             jaxpr.debug_info,
         )
         self.tree = jax.tree.structure(outputs)
-        digest = hashlib.sha256(str(jaxpr).encode())
+        text, digest = str(jaxpr), hashlib.sha256()
         for constant in _inner_constants(jaxpr):
             if is_key(constant):
                 constant = jax.random.key_data(constant)
             digest.update(np.asarray(constant).tobytes())
-        self.digest = digest.digest()
+        self.digest = digest.digest() + hashlib.sha256(text.encode()).digest()
+        # Without addresses, it is the same in another process.
+        digest.update(re.sub(r"0x[0-9a-f]+", "", text).encode())
+        self.fingerprint = digest.digest()
 
     def __hash__(self) -> int:
         return hash(self.digest)
@@ -91,17 +95,17 @@ class Closure(eqx.Module):
         flat = eval_jaxpr(self.program.jaxpr, self.captured, *jax.tree.leaves(args))
         return jax.tree.unflatten(self.program.tree, flat)
 
-    def _reached(self) -> set[int]:
-        """The variables that may depend on the last argument."""
-        reached = {id(self.program.jaxpr.invars[-1])}
+    def _reached(self, argument: int = -1) -> set[int]:
+        """The variables that may depend on an argument."""
+        reached = {id(self.program.jaxpr.invars[argument])}
         for eqn in self.program.jaxpr.eqns:
             if any(id(operand) in reached for operand in eqn.invars):
                 reached.update(map(id, eqn.outvars))
         return reached
 
-    def varies_with_last(self) -> PyTree:
-        """For each output, whether it may depend on the last argument."""
-        reached, outputs = self._reached(), self.program.jaxpr.outvars
+    def varies_with(self, argument: int) -> PyTree:
+        """For each output, whether it may depend on this argument."""
+        reached, outputs = self._reached(argument), self.program.jaxpr.outvars
         return jax.tree.unflatten(self.program.tree, [id(v) in reached for v in outputs])
 
     def lookups_by_last(self, *args: PyTree) -> list[tuple[Array, int]]:
@@ -140,3 +144,10 @@ def check_arguments(name: str, function: Any, *arguments: str) -> None:
 def as_params(params: PyTree) -> PyTree:
     """Numbers as JAX arrays: those take a traced index, and are captured, not compiled in."""
     return jax.tree.map(lambda x: jnp.asarray(x) if eqx.is_array_like(x) else x, params)
+
+
+def fingerprints(tree: PyTree) -> np.ndarray:
+    """Bytes that stand for the programs of all the functions in a pytree."""
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Closure))
+    found = b"".join(node.program.fingerprint for node in nodes if isinstance(node, Closure))
+    return np.frombuffer(found, np.uint8)

@@ -18,7 +18,7 @@ from rlcontrol.core.arrays import as_count, as_key, is_key, is_traced, with_row
 from rlcontrol.core.batching import in_turn
 from rlcontrol.core.checkpoints import Checkpoint
 from rlcontrol.core.checks import Fault, enforce, without_derivative
-from rlcontrol.core.closures import Closure
+from rlcontrol.core.closures import Closure, fingerprints
 from rlcontrol.core.memory import require_memory, size_of
 from rlcontrol.core.progress import progress_bar
 
@@ -88,7 +88,8 @@ def train(
     if resume is not None:
         if not isinstance(getattr(resume, "run", None), Run):
             raise ValueError(
-                f"resume must be the result of an earlier call, got {type(resume).__name__}."
+                "resume must be the result of an earlier call (for a file, from load), got "
+                f"{type(resume).__name__}."
             )
         run = _resumed(resume.run, run)
     job = _Job(learner, None if record is None else Closure(record, run.state), run, key)
@@ -132,7 +133,9 @@ def _sketch(tree: PyTree) -> Array:
             [terms.sum(), 1e-4 * jnp.abs(terms).max(initial=0) * leaf.size**0.5], jnp.float32
         )
 
-    return jnp.array([one(jnp.asarray(leaf)) for leaf in jax.tree.leaves(tree)]).reshape(-1, 2)
+    return jnp.array(
+        [one(jnp.asarray(leaf)) for leaf in jax.tree.leaves((tree, fingerprints(tree)))]
+    )
 
 
 @jax.jit

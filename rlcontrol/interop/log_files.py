@@ -14,7 +14,16 @@ ALIASES = {
     "action": ("action", "a"),
     "reward": ("reward", "r"),
     "next_state": ("next_state", "next_obs", "next_observation", "new_state", "s_next", "next_s"),
-    "terminated": ("terminated", "done", "terminal", "ended"),
+    "terminated": (
+        "terminated",
+        "done",
+        "terminal",
+        "ended",
+        "end",
+        "finished",
+        "is_done",
+        "is_terminal",
+    ),
     "truncated": ("truncated",),
     "episode": ("episode", "episode_id"),
 }
@@ -103,7 +112,8 @@ def _read_file(path: Path, names: dict[str, Any], encoding: str) -> Columns:
         text = path.read_text(encoding)
     except UnicodeError as error:
         raise ValueError(
-            f"{path} is not {encoding} text. Save it as CSV in UTF-8, or pass encoding=."
+            f"{path} is not {encoding} text. Save it as CSV in UTF-8, or pass encoding=, such as "
+            "'utf-16' or 'cp1252'."
         ) from error
 
     def matches(cells: list[str]) -> int:

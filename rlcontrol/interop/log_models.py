@@ -121,6 +121,12 @@ def from_log(source: Any, *, terminal: Any = (), initial: Any = None, **options:
         pairs[first], shape, log.next_states[first], log.rewards[first] + shift, counts, deviations
     )
     starts, visits, labels = np.zeros(len(ends), int), counts.sum(-1), log.labels_with_end
+    if initial is None and log.times is None and log.has_episodes:
+        raise ValueError(
+            "The rows of an episode do not join up, so it is unclear where episodes begin. Sort "
+            "them "
+            "by time, or pass initial=."
+        )
     if initial is None and log.times is not None:
         starts = np.bincount(log.states[log.times == 0], minlength=len(ends))
         initial = starts / starts.sum()

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import unicodedata
 from typing import Any
 
 import numpy as np
@@ -40,6 +41,7 @@ class Log:
     num_states: int
     num_actions: int
     labels: Labels
+    has_episodes: bool = False
 
     def __repr__(self) -> str:
         return f"Log({len(self.states):,} steps, {self.num_states:,} states, {self.num_actions:,} actions)"
@@ -58,6 +60,10 @@ class Log:
         while end in names:
             end = f"({end})"
         return Labels((*names, end), self.labels.actions)
+
+
+def _folded(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().rstrip(".").split())
 
 
 def _numbered(
@@ -79,13 +85,13 @@ def _numbered(
         names = {text: int(match[1]) for text, match in whole.items() if match}
     elif ignore_case is not False:
         first: dict[str, str] = {}
-        names = {text: first.setdefault(" ".join(text.casefold().split()), text) for text in used}
+        names = {text: first.setdefault(_folded(text), text) for text in used}
         if ignore_case is None and (
             twin := next((text for text in used if names[text] != text), None)
         ):
             raise ValueError(
                 f"The {roles[0]}s {names[twin]!r} and {twin!r} differ only in letter case or "
-                "spacing. "
+                "form. "
                 f"Pass ignore_case=True if they are the same, or False if not."
             )
     labels = sorted(set(names.values()))
@@ -164,6 +170,7 @@ def read_log(
         count,
         choices,
         Labels(state_labels, action_labels),
+        "episode" in table.cells,
     )
 
 

@@ -38,6 +38,7 @@ class Fit(eqx.Module):
         q: Action values, [T, S, A] or [S, A]; -inf where forbidden.
         value_function: `value_function(t, state)`, from features or a network.
         policy_function: `policy_function(t, state, key)` draws an action, likewise.
+        labels: The names of the states and actions.
         run: The learner's full state.
 
     Example:
@@ -93,7 +94,8 @@ def _fit(learner: AbstractFitter, run: Run) -> tuple[Fit, list[Fault]]:
     message = (
         "Training diverged: the estimates are no longer finite. Check the learning rate (a table's "
         "lies between 0 and 1), that rewards are finite and returns fit the dtype, and that a "
-        "simulator's states and a policy's actions stay in range and allowed."
+        "simulator's states and a policy's actions stay in range and allowed; simulate names "
+        "such a step."
     )
     sound = [
         jnp.isfinite(leaf).all()

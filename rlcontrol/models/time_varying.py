@@ -101,13 +101,13 @@ class TimeVarying(AbstractModel):
 
     def at(self, t: Any) -> AbstractStationaryModel:
         model, _ = self.build(jnp.asarray(t, jnp.int32))
-        varies, _ = self.build.varies_with_last()
+        varies, _ = self.build.varies_with(0)
         # What is taken from step 0 is not computed again: XLA drops the unused copy.
         model = jax.tree.map(lambda v, now, first: now if v else first, varies, model, self.first)
         return _masked(model, self.masks)[0]
 
     def allowed_over_time(self) -> Bool[Array, "*T S A"]:
-        if not self.build.varies_with_last()[0].allowed:
+        if not self.build.varies_with(0)[0].allowed:
             return self.allowed
         return jax.lax.map(lambda t: self.at(t).allowed, jnp.arange(self.steps))
 

@@ -131,7 +131,8 @@ def is_count(grid: Any) -> bool:
         or (array.ndim == 0 and not is_integer(array))
     ):
         raise ValueError(
-            f"grid must be a number of points, or an array of evenly spaced returns; got "
+            "grid must be a number of points, or an array of evenly spaced returns such as "
+            "np.arange(-5, 9, 0.01); got "
             f"{array.dtype} of shape {array.shape}."
         )
     return array.ndim == 0

@@ -216,3 +216,17 @@ def test_a_killed_run_ends_bit_for_bit_like_one_that_was_not(tmp_path):
     assert eqx.tree_equal(long_run(path), long_run())
     with pytest.raises(ValueError, match="another problem, key or settings"):
         long_run(path, jax.random.key(1))
+
+
+def test_a_changed_simulator_is_not_resumed(tmp_path):
+    def learn(reward, **options):
+        source = rl.Simulator(
+            lambda key: 0, lambda s, a, key: (0, reward, True), num_actions=1, num_states=1
+        )
+        return rl.q_learning(source, FOREVER, episodes=1, updates=1, key=KEY, **options)
+
+    fit = learn(1.0, checkpoint=tmp_path / "run.npz")
+    assert learn(1.0, resume=fit).values == 1
+    for options in ({"resume": fit}, {"checkpoint": tmp_path / "run.npz"}):
+        with pytest.raises(ValueError, match="another"):
+            learn(100.0, **options)
