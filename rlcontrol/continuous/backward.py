@@ -145,12 +145,17 @@ class _Backward(AbstractSolver):
 
             return jax.vmap(one)(*data)
 
+        def loss(missed: Array) -> Scalar:
+            if self.multistep:
+                return (missed**2).mean()
+            # A pair's mean tells of u, and its difference of z, but only in proportion to the step.
+            up, down = missed.reshape(2, -1)
+            return ((up + down) ** 2 + self.steps * (up - down) ** 2).mean()
+
         def descend(i: Array, carry: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
             row_key, noise_key = jax.random.split(jax.random.fold_in(key, i + 1))
             data = samples(noise_key, jax.random.randint(row_key, (self.batch,), 0, self.paths))
-            gradient = jax.grad(lambda p: ((residuals(p, data)[0] / units.scale) ** 2).mean())(
-                carry[0]
-            )
+            gradient = jax.grad(lambda p: loss(residuals(p, data)[0] / units.scale))(carry[0])
             return self.optimiser.step(gradient, carry[1], carry[0])
 
         def descent(_: Array, parameters: PyTree) -> PyTree:
@@ -200,7 +205,7 @@ def dbdp(
     differentiate: bool = False,
     obstacle: Callable[[Scalar, Array], Any] | None = None,
     steps: int = 240,
-    iterations: int = 300,
+    iterations: int = 500,
     batch: int = 256,
     paths: int = 2**13,
     network: Any = None,
@@ -254,7 +259,14 @@ def dbdp(
     )
     network = Network.of(network, size, 1 + problem.noise_size, 32, problem)
     first = ((jnp.zeros((), dtype), jnp.zeros(2, dtype)), network.weights)
-    optimiser = optimiser_for(first, optimizer, learning_rate, iterations, 0.016 / math.sqrt(steps))
+    optimiser = optimiser_for(
+        first,
+        optimizer,
+        learning_rate,
+        iterations,
+        0.03 / math.sqrt(steps),
+        warm_up=iterations // 10,
+    )
     solver = _Backward(
         problem, obstacle, network, first, optimiser, *sizes, bool(multistep), bool(differentiate)
     )

@@ -15,6 +15,7 @@ from rlcontrol.continuous.problems import ControlProblem, check_kind, traced
 from rlcontrol.continuous.schemes import SCHEMES, Box, paces
 from rlcontrol.core.arithmetic import largest
 from rlcontrol.core.arrays import as_count, as_floats, is_traced
+from rlcontrol.core.batching import over_all_pairs
 from rlcontrol.core.checks import Fault, checked, collecting, enforce
 from rlcontrol.core.closures import Closure, spec
 from rlcontrol.core.memory import require_memory
@@ -111,7 +112,7 @@ class _Chain(eqx.Module):
     absorbing: Closure | None
 
     def everywhere(self, function: Callable[[Array, Array], Any]) -> Any:
-        return jax.vmap(jax.vmap(function, (None, 0)), (0, None))(self.box.places(), self.actions)
+        return over_all_pairs(function, self.box.places(), self.actions)
 
     def points(self) -> Array:
         return jax.vmap(self.box.point)(self.box.places())

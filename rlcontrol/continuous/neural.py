@@ -90,10 +90,15 @@ def _or_size(spread: Array, centre: Array) -> Array:
 
 
 def optimiser_for(
-    parameters: PyTree, optimizer: Any, learning_rate: Any, updates: int, first: float = 1e-2
+    parameters: PyTree,
+    optimizer: Any,
+    learning_rate: Any,
+    updates: int,
+    peak: float = 1e-2,
+    warm_up: int = 0,
 ) -> Optimiser:
     """By default, Adam with a rate that falls like a cosine. The tiny eps frees it of units."""
-    schedule = optax.cosine_decay_schedule(first, max(updates, 1), 0.01)
+    schedule = optax.warmup_cosine_decay_schedule(0, peak, warm_up, max(updates, 1), peak / 100)
     return Optimiser(chosen(optimizer, learning_rate, schedule, b2=0.99, eps=1e-15), parameters)
 
 

@@ -111,3 +111,13 @@ def fold(term: Callable[[Array], Out], count: int, unroll: int = 16) -> Out:
     return jax.lax.scan(
         step, zero, jnp.arange(count, dtype=jnp.int32), unroll=1 if on_cpu() else 16
     )[0]
+
+
+def over_all_pairs(function: Callable[[Array, Array], Out], firsts: Array, seconds: Array) -> Out:
+    """`function` for each row of `firsts` with each of `seconds`, as [firsts, seconds, ...].
+
+    One flat batch, since nested ones broadcast users' sums, which `compiling` explains is unsafe.
+    """
+    index = jnp.arange(len(firsts) * len(seconds))
+    found = jax.vmap(function)(firsts[index // len(seconds)], seconds[index % len(seconds)])
+    return jax.tree.map(lambda x: x.reshape(len(firsts), len(seconds), *x.shape[1:]), found)

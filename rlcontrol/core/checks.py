@@ -19,6 +19,7 @@ from jax.extend.core import get_opaque_trace_state
 from jaxtyping import Array, PyTree
 
 from rlcontrol.core.arrays import as_scalar, is_key, is_traced
+from rlcontrol.core.compiling import compiled
 from rlcontrol.core.labels import Labels, labels_in
 
 T = TypeVar("T")
@@ -180,7 +181,7 @@ def checked(function: Callable[..., tuple[T, Sequence[Fault]]]) -> Callable[...,
         labels = labels_in(args)
         return result, [fault.restated(labels=labels) for fault in faults]
 
-    @functools.partial(jax.jit, static_argnums=1)
+    @functools.partial(compiled, static_argnums=1)
     def plain(args: PyTree, static: tuple) -> tuple[T, Sequence[Fault], Array]:
         result, faults = labelled(args, static)
         return result, faults, any_fault(faults)

@@ -97,7 +97,9 @@ class Closure(eqx.Module):
 
     def _reached(self, argument: int = -1) -> set[int]:
         """The variables that may depend on an argument."""
-        reached = {id(self.program.jaxpr.invars[argument])}
+        # Newer JAX counts the captured values among the inputs.
+        inputs = [*self.program.jaxpr.constvars, *self.program.jaxpr.invars][len(self.captured) :]
+        reached = {id(inputs[argument])}
         for eqn in self.program.jaxpr.eqns:
             if any(id(operand) in reached for operand in eqn.invars):
                 reached.update(map(id, eqn.outvars))

@@ -19,6 +19,7 @@ from rlcontrol.core.batching import in_turn
 from rlcontrol.core.checkpoints import Checkpoint
 from rlcontrol.core.checks import Fault, enforce, without_derivative
 from rlcontrol.core.closures import Closure, fingerprints
+from rlcontrol.core.compiling import compiled
 from rlcontrol.core.memory import require_memory, size_of
 from rlcontrol.core.progress import progress_bar
 
@@ -175,7 +176,7 @@ def _scan(job: _Job, updates: int) -> tuple[Run, PyTree]:
     return in_turn(rounds)(without_derivative(job, message))
 
 
-@functools.partial(jax.jit, static_argnums=3)
+@functools.partial(compiled, static_argnums=3)
 def _chunk(job: _Job, run: Run, count: Array, capacity: int) -> tuple[Run, PyTree]:
     """`count` rounds. The count is no constant, so that one compilation serves every chunk."""
 

@@ -95,7 +95,7 @@ class DynamicsMDP(AbstractStationaryModel):
     def outcomes(self) -> Outcomes:
         equation = self.stored.equation
         next_states, rewards = equation.over_pairs(
-            lambda *pair: equation.over_noise(equation.outcome, *pair)
+            lambda *pair: equation.over_noise(equation.outcome, *pair), flat=True
         )
         return Outcomes(next_states, equation.over_pairs(self.outcome_probabilities), rewards)
 
@@ -290,7 +290,7 @@ def _build(
 
         return *fold(term, count, unroll=1), rows
 
-    mean, sizes, escapes, rows = equation.over_pairs(survey)
+    mean, sizes, escapes, rows = equation.over_pairs(survey, flat=True)
     closed = jnp.isneginf(mean)
     masks = _with_rules(masks, rules, equation)
     masks, mask_faults = masks.completed(~closed, mean.dtype)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from rlcontrol.core.arrays import row, take
-from rlcontrol.core.batching import fold, in_chunks
+from rlcontrol.core.batching import fold, in_chunks, over_all_pairs
 from rlcontrol.core.closures import Closure
 from rlcontrol.models.kernels import AbstractKernel, ByAction, Values
 
@@ -86,9 +86,15 @@ class Equation(eqx.Module):
         )
 
     def over_pairs(
-        self, function: Callable[[Array, Array], Any], policy: Array | None = None
+        self,
+        function: Callable[[Array, Array], Any],
+        policy: Array | None = None,
+        flat: bool = False,
     ) -> Any:
-        """`function(state, action)` as [S, A, ...], or as [S, 1, ...] for a policy's actions."""
+        """`function(state, action)` as [S, A, ...], or as [S, 1, ...] for a policy's actions.
+
+        `flat` is slower, and safe for rewards: see `over_all_pairs`.
+        """
         count = len(self.actions) if policy is None else 1
 
         def block(states: Array) -> Any:
@@ -96,6 +102,8 @@ class Equation(eqx.Module):
             if policy is not None:
                 found = jax.vmap(function)(states, take(policy, states))
                 return jax.tree.map(lambda x: x[:, None], found)
+            if flat:
+                return over_all_pairs(function, states, jnp.arange(count, dtype=jnp.int32))
             by_action = jax.vmap(jax.vmap(function, (0, None)), (None, 0), 1)
             return by_action(states, jnp.arange(count, dtype=jnp.int32))
 

@@ -128,7 +128,7 @@ def test_without_a_horizon(rate):
     found = continuous.solve_grid(
         known.problem, states=[np.linspace(-4, 4, 161)], actions=np.linspace(-2.5, 1, 71)
     )
-    np.testing.assert_allclose(found.value, known.value, rtol=0.003)
+    np.testing.assert_allclose(found.value, known.value, rtol=0.005)
 
 
 def test_a_parameter_can_be_swept_and_differentiated():

@@ -188,3 +188,19 @@ def test_labels_show_in_errors_and_results():
     assert repr(rl.solve(model, rl.FiniteHorizon(3))).split()[-3::2] == ["worn", "repair"]
     with pytest.raises(ValueError, match="'a' 2 times"):
         rl.MDP(rows, np.zeros((2, 2)), state_labels="aa")
+
+
+def test_a_quadratic_cost_over_many_states_and_actions():
+    def build(weights):
+        def step(state, action, w):
+            x = state / 80.0
+            return state, -(x * (weights * x).sum(1)).sum() - action
+
+        return rl.from_dynamics(
+            step, states=(81, 81), actions=np.arange(41.0), noise=[0], probabilities=[1.0]
+        ).rewards
+
+    truth = -((np.indices((81, 81)) / 80) ** 2).sum(0).reshape(-1, 1) - np.arange(41)
+    np.testing.assert_allclose(
+        [build(jnp.eye(2)), jax.jit(build)(jnp.eye(2))], [truth, truth], atol=1e-5
+    )

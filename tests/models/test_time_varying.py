@@ -93,3 +93,9 @@ def test_a_bad_step_is_named():
 def test_another_horizon_is_refused(objective):
     with pytest.raises(ValueError, match=r"FiniteHorizon\(4\)"):
         rl.solve(rl.TimeVarying([rl.MDP(P[0], R[0])] * 4), objective)
+
+
+def test_only_what_depends_on_time_is_rebuilt():
+    model = rl.TimeVarying(lambda t, x: rl.MDP(x[0], R[0] + t), 4, params=(P[0],))
+    varies = model.build.varies_with(0)[0]
+    assert varies.rewards and not varies.transitions
