@@ -1,11 +1,19 @@
 """Settings that the tests and the docstring examples share."""
 
+import os
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import rlcontrol as rl
+
+# The tests spend their time compiling, which this halves. Newer JAX is tested as it comes.
+if jax.__version_info__ < (0, 11):
+    os.environ["XLA_FLAGS"] = (
+        os.environ.get("XLA_FLAGS", "") + " --xla_cpu_use_fusion_emitters=false"
+    )
 
 
 @pytest.fixture(autouse=True)

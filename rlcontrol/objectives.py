@@ -101,10 +101,7 @@ class Discounted(AbstractObjective):
 
 
 class AbstractUndiscounted(AbstractObjective):
-    complement: Scalar
-
-    def __init__(self) -> None:
-        self.complement = np.zeros(())  # type: ignore
+    complement: Any
 
 
 class AverageReward(AbstractUndiscounted):
@@ -119,6 +116,9 @@ class AverageReward(AbstractUndiscounted):
         ([2.0, 2.0], [-1.0, 1.0])
     """
 
+    def __init__(self) -> None:
+        self.complement = np.zeros(())
+
 
 class TotalReward(AbstractUndiscounted):
     """Maximise the sum of all rewards: the limit of the discounted value as γ goes to 1.
@@ -130,6 +130,9 @@ class TotalReward(AbstractUndiscounted):
         >>> rl.solve(leaky, rl.TotalReward()).values.tolist()
         [2.0, 0.0]
     """
+
+    def __init__(self) -> None:
+        self.complement = np.zeros(())
 
 
 def _wide(name: str, value: Any) -> Any:
@@ -172,9 +175,7 @@ def as_values(
     name: str, values: Any, model: Any, objective: AbstractObjective, finite: bool = True
 ) -> Array:
     """A table of values for this problem, from an array or from a result that holds one."""
-    values = as_floats(
-        name, values.values if isinstance(values, eqx.Module) else values, model.dtype
-    )  # type: ignore
+    values = as_floats(name, getattr(values, "values", values), model.dtype)
     horizon, states = horizon_of(objective), model.num_states
     if horizon is None:
         expect_shape(name, values, "values [S]", (states,))

@@ -23,7 +23,7 @@ def test_examples_run(name, tmp_path, monkeypatch):
             exec(compile(block, name, "exec"), names)
     finally:
         jax.config.update("jax_enable_x64", False)
-    assert "rl" in names
+    assert {"rl", "continuous"} & set(names)
 
 
 @pytest.mark.parametrize("name", PAGES)

@@ -23,7 +23,6 @@ from rlcontrol.continuous.neural import (
 from rlcontrol.continuous.paths import Noise, forward, increments, mean_and_error, times_of
 from rlcontrol.continuous.problems import ControlProblem, SemilinearPDE, State, check_kind
 from rlcontrol.core.arrays import as_count
-from rlcontrol.core.optimisers import Optimiser
 from rlcontrol.learning.fit import Loop
 
 _CHUNK = 64
@@ -55,8 +54,6 @@ class _DeepBSDE(AbstractDescent):
     problem: SemilinearPDE
     network: Network
     feedback: Feedback | None
-    first: PyTree
-    optimiser: Optimiser
     steps: int = eqx.field(static=True)
     batch: int = eqx.field(static=True)
     paths: int = eqx.field(static=True)
@@ -195,4 +192,4 @@ def deep_bsde(
     first = (jnp.zeros((), pde.dtype), network.weights)
     sizes = as_count("steps", steps), as_count("batch", batch), as_count("paths", paths)
     optimiser = optimiser_for(first, optimizer, learning_rate, as_count("updates", updates, 0))
-    return trained(_DeepBSDE(pde, network, feedback, first, optimiser, *sizes), updates, key, loop)
+    return trained(_DeepBSDE(pde, first, optimiser, network, feedback, *sizes), updates, key, loop)

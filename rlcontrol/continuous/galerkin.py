@@ -33,20 +33,16 @@ from rlcontrol.continuous.problems import (
 from rlcontrol.core.arrays import as_count, as_floats
 from rlcontrol.core.checks import Fault, enforce
 from rlcontrol.core.closures import Closure, spec
-from rlcontrol.core.optimisers import Optimiser
 from rlcontrol.learning.fit import Loop
 
 _STEPS = 32
 
 
 class _Galerkin(AbstractDescent):
-    problem: Any
     network: Network
     actor: Actor | None
     domain: Array | None
     boundary: Closure | None
-    first: PyTree
-    optimiser: Optimiser
     batch: int = eqx.field(static=True)
 
     def units(self, key: Array) -> Units:
@@ -238,7 +234,7 @@ def deep_galerkin(
     first = (network.weights, None if policy is None else policy.first)
     optimiser = optimiser_for(first, optimizer, learning_rate, as_count("updates", updates, 0))
     return trained(
-        _Galerkin(problem, network, policy, box, edge, first, optimiser, as_count("batch", batch)),
+        _Galerkin(problem, first, optimiser, network, policy, box, edge, as_count("batch", batch)),
         updates,
         key,
         loop,

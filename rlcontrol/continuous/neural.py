@@ -176,7 +176,7 @@ def _call(learned: Learned, t: Scalar, x: State) -> Array:
 
 
 class AbstractSolver(AbstractLearner):
-    problem: eqx.AbstractVar[Any]
+    problem: Any
 
     @abc.abstractmethod
     def conclude(self, state: Any, key: Array) -> tuple[NeuralSolution, Array]:
@@ -192,8 +192,8 @@ class AbstractSolver(AbstractLearner):
 class AbstractDescent(AbstractSolver):
     """One step down a sampled loss in each round."""
 
-    first: eqx.AbstractVar[PyTree]
-    optimiser: eqx.AbstractVar[Optimiser]
+    first: PyTree
+    optimiser: Optimiser
 
     @abc.abstractmethod
     def units(self, key: Array) -> Units: ...

@@ -20,7 +20,6 @@ from rlcontrol.continuous.neural import (
 from rlcontrol.continuous.paths import Noise, controlled, increments, mean_and_error
 from rlcontrol.continuous.problems import ControlProblem, State, check_kind, times_noise
 from rlcontrol.core.arrays import as_count
-from rlcontrol.core.optimisers import Optimiser
 from rlcontrol.learning.fit import Loop
 
 _CHUNK = 1024
@@ -73,8 +72,6 @@ def pilot(problem: ControlProblem, key: Array, steps: int, paths: int) -> tuple[
 class _PolicySearch(AbstractDescent):
     problem: ControlProblem
     actor: Actor
-    first: PyTree
-    optimiser: Optimiser
     steps: int = eqx.field(static=True)
     batch: int = eqx.field(static=True)
     paths: int = eqx.field(static=True)
@@ -178,5 +175,5 @@ def deep_policy(
         actor.first, optimizer, learning_rate, as_count("updates", updates, 0)
     )
     return trained(
-        _PolicySearch(problem, actor, actor.first, optimiser, *sizes), updates, key, loop
+        _PolicySearch(problem, actor.first, optimiser, actor, *sizes), updates, key, loop
     )

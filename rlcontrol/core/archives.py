@@ -31,7 +31,9 @@ def write(path: str | os.PathLike, content: Any) -> None:
         if is_traced(node):
             raise ValueError("save needs numbers: call it outside jit, vmap and grad.")
         name += f"#{len(arrays)}" * (name in arrays)
-        arrays[name] = np.asarray(jax.random.key_data(node) if is_key(node) else node)
+        arrays[name] = np.asarray(
+            jax.random.key_data(jax.numpy.asarray(node)) if is_key(node) else node
+        )
         return {"key" if is_key(node) else "array": name}
 
     header = json.dumps(

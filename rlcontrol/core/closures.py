@@ -121,7 +121,7 @@ class Closure(eqx.Module):
                 array, *indices = eqn.invars
                 found += [
                     pair
-                    for pair in zip(indices, array.aval.shape, strict=False)
+                    for pair in zip(indices, getattr(array.aval, "shape", ()), strict=False)
                     if id(pair[0]) in reached
                 ]
         indices = [index for index, _ in found]

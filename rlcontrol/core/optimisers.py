@@ -45,4 +45,5 @@ def chosen(optimizer: Any, learning_rate: Any, default: Any, **options: Any) -> 
         learning_rate = jax.numpy.asarray(positive("learning_rate", learning_rate))
     if optimizer is not None:
         return optimizer
-    return optax.adam(default if learning_rate is None else learning_rate, **options)
+    rate: Any = default if learning_rate is None else learning_rate
+    return optax.adam(rate, **options)

@@ -75,14 +75,14 @@ def sweep(
 
 
 def _batch_size(inputs: PyTree) -> int:
-    shapes = {getattr(leaf, "shape", ())[:1] for leaf in jax.tree.leaves(inputs)}
+    shapes: set[Any] = {getattr(leaf, "shape", ())[:1] for leaf in jax.tree.leaves(inputs)}
     if len(shapes) != 1 or () in shapes:
         found = sorted(str(shape[0]) if shape else "no axis" for shape in shapes)
         raise ValueError(
             f"inputs must be arrays whose first axes have one length, got lengths {found}. "
             f"Make a list of numbers an array, and a list of models a stack."
         )
-    return shapes.pop()[0]
+    return max(shapes.pop())
 
 
 def _without_keys(tree: PyTree) -> PyTree:

@@ -177,7 +177,7 @@ def _scan(job: _Job, updates: int) -> tuple[Run, PyTree]:
 
 
 @functools.partial(compiled, static_argnums=3)
-def _chunk(job: _Job, run: Run, count: Array, capacity: int) -> tuple[Run, PyTree]:
+def _chunk(job: _Job, run: Run, count: Any, capacity: int) -> tuple[Run, PyTree]:
     """`count` rounds. The count is no constant, so that one compilation serves every chunk."""
 
     def one(index: Array, carry: tuple[Run, PyTree]) -> tuple[Run, PyTree]:

@@ -47,7 +47,8 @@ def _by_action(name: str, matrices: Any) -> Any:
             f"{name} must hold one [S, S] matrix for each action, got shapes {sorted(shapes)}. "
             f"An [S, A, S] array goes to MDP."
         )
-    stacked, states = scipy.sparse.vstack(matrices, "coo"), matrices[0].shape[0]
+    stacked: Any = scipy.sparse.vstack(matrices, "coo")
+    states = matrices[0].shape[0]
     rows = stacked.row.astype(np.int64)
     return scipy.sparse.coo_array(
         (stacked.data, (rows % states * len(matrices) + rows // states, stacked.col)), stacked.shape
@@ -88,7 +89,8 @@ def from_scipy(transitions: Any, rewards: Any, **options: Any) -> SparseMDP:
         rewards = rewards.toarray()
     if not _per_outcome(rewards):
         expect_shape("rewards", as_array("rewards", rewards), "[S, A]", shape)
-        return SparseMDP(*from_entries(matrix.row, shape, *columns), rewards, **options)
+        next_states, probabilities = from_entries(matrix.row, shape, *columns)
+        return SparseMDP(next_states, probabilities, rewards, **options)
     rewards = _by_pair("rewards", rewards)
     expect_shape("rewards", rewards, "laid out like transitions", matrix.shape)
     columns.append(rewards.tocsr()[matrix.row, matrix.col])
@@ -162,6 +164,5 @@ def from_quantecon(
         )
     table = np.full(shape, -np.inf, float_dtype(rewards, matrix.data))
     table[states, actions] = rewards
-    return SparseMDP(
-        *from_entries(pairs[matrix.row], shape, matrix.col, matrix.data), table, **options
-    )
+    next_states, probabilities = from_entries(pairs[matrix.row], shape, matrix.col, matrix.data)
+    return SparseMDP(next_states, probabilities, table, **options)

@@ -124,9 +124,11 @@ def td_lambda_from_log(
         leak = float(objective.complement) + ends[log.next_states].mean()
         updates = horizon or math.ceil(20 / min(leak, 1))
     decays = objective.discount * fraction("trace_decay", trace_decay, dtype) * joined
-    arrays = [jnp.asarray(x, jnp.int32) for x in (here, there)] + [
-        jnp.asarray(log.rewards[kept], dtype)
-    ]
+    arrays = (
+        jnp.asarray(here, jnp.int32),
+        jnp.asarray(there, jnp.int32),
+        jnp.asarray(log.rewards[kept], dtype),
+    )
     learner = _Replay(
         *arrays,
         decays,

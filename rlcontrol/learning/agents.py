@@ -66,7 +66,7 @@ class Transition(eqx.Module):
     truncated: Array
     next_action: Array
     # What the rest of the episode is worth, if it has terminated.
-    closing: Array
+    closing: Any
 
 
 class AbstractAgent(eqx.Module):
@@ -213,7 +213,14 @@ class AbstractAgent(eqx.Module):
             self,
             knowledge,
             Transition(
-                *indices[:2], reward, indices[2], *flags, indices[3], np.zeros((), reward.dtype)
+                indices[0],
+                indices[1],
+                reward,
+                indices[2],
+                flags[0],
+                flags[1],
+                indices[3],
+                np.zeros((), reward.dtype),
             ),
         )
 

@@ -223,6 +223,6 @@ def _learn(
 
 @checked
 def _learner(
-    model: Source, objective: AbstractObjective, settings: tuple, *, target: str, **counts: int
+    model: Source, objective: AbstractObjective, settings: tuple, *, target: str, **counts: Any
 ) -> tuple[_Control, list[Fault]]:
     return _Control(Arena.of(model, objective, **counts), *settings, target=target), []

@@ -280,6 +280,6 @@ def _explore(
 
 @checked
 def _learner(
-    model: Source, objective: AbstractObjective, scale: Scalar, *, kind: type, **counts: int
+    model: Source, objective: AbstractObjective, scale: Scalar, *, kind: type, **counts: Any
 ) -> tuple[AbstractExplorer, list[Fault]]:
     return kind(Arena.of(model, objective, **counts), scale), []

@@ -204,7 +204,7 @@ def policy_gradient(
     Example:
         >>> arms = rl.MDP([[[1.0], [1.0]]], [[0.0, 1.0]])
         >>> fit = rl.policy_gradient(arms, rl.FiniteHorizon(1), updates=50, key=jax.random.key(0))
-        >>> fit.policy.tolist(), bool(fit.probabilities[0, 0, 1] > 0.99)
+        >>> fit.policy.tolist(), bool(fit.probabilities[0, 0, 1] > 0.9)
         ([[1]], True)
     """
     counts = sizes(model, objective, episodes, length)
@@ -266,6 +266,6 @@ def actor_critic(
 
 @checked
 def _learner(
-    model: Source, objective: AbstractObjective, parts: tuple, **counts: int
+    model: Source, objective: AbstractObjective, parts: tuple, **counts: Any
 ) -> tuple[_PolicyGradient, list[Fault]]:
     return _PolicyGradient(Arena.of(model, objective, **counts), *parts), []

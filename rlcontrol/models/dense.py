@@ -72,7 +72,7 @@ class MDP(AbstractStationaryModel):
 
     @property
     def kernel(self) -> DenseKernel:
-        return DenseKernel(self.transitions, self.terms)
+        return DenseKernel(self.terms, self.transitions)
 
     def mean_rewards(self) -> tuple[Table, Table | None]:
         return mean_over_outcomes(self.transitions, self.rewards)

@@ -297,15 +297,15 @@ def _build(
     mean, reward_faults = cleaned_rewards("step's reward", mean, masks.used)
     if rows is not None:
         faults += rows.faults(f"probabilities {AT_PAIR}", PAIR, masks.used, MASK_ADVICE)
-        kernel = EquationKernel(equation, jnp.where(rows.valid, rows.sums, 0), rows.terms.max())
+        kernel = EquationKernel(rows.terms.max(), equation, jnp.where(rows.valid, rows.sums, 0))
     else:
-        kernel = EquationKernel(equation, None, shared.terms)  # type: ignore
+        kernel = EquationKernel(shared.terms, equation, None)  # type: ignore
     faults += [
         *mask_faults,
         _escape(kernel, masks.used & (escapes > 0)),
         *reward_faults,
     ]
-    return DynamicsMDP(kernel, mean, sizes, *masks), faults
+    return DynamicsMDP(stored=kernel, rewards=mean, sizes=sizes, **masks._asdict()), faults
 
 
 def _with_rules(masks: Masks, rules: dict[str, Closure], equation: Equation) -> Masks:

@@ -116,7 +116,6 @@ class EquationKernel(AbstractKernel):
     equation: Equation
     # The sum of each pair's probabilities, or zero if they are invalid; None if all share theirs.
     sums: Float[Array, "S A"] | None
-    terms: Array
     policy: Int[Array, " S"] | None = None
     multiplies: ClassVar[bool] = False
 
@@ -168,4 +167,4 @@ class EquationKernel(AbstractKernel):
     def select(self, actions: Array) -> AbstractKernel:
         if self.policy is not None:
             return self
-        return EquationKernel(self.equation, self.sums, self.terms, actions)
+        return EquationKernel(self.terms, self.equation, self.sums, actions)

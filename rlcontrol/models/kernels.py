@@ -22,7 +22,7 @@ class AbstractKernel(eqx.Module):
     """P(s' | s, a), in whatever form it is stored."""
 
     # The most roundings that one expectation goes through: adding a zero is exact.
-    terms: eqx.AbstractVar[Array]
+    terms: Array
     # Whether the expectations of many vectors at once are a matrix product.
     multiplies: eqx.AbstractClassVar[bool]
 
@@ -49,7 +49,7 @@ class AbstractKernel(eqx.Module):
 
     def mix(self, weights: Float[Array, "S A"]) -> "AbstractKernel":
         """The kernel whose one action draws from these."""
-        return MixedKernel(self, weights.T)
+        return MixedKernel(self.terms + weights.shape[1] + 3, self, weights.T)
 
     def under(self, policy: Array) -> "AbstractKernel":
         return self.select(policy) if is_integer(policy) else self.mix(policy)
@@ -66,7 +66,6 @@ class AbstractKernel(eqx.Module):
 
 class DenseKernel(AbstractKernel):
     transitions: Float[Array, "S A S"]
-    terms: Array
     multiplies: ClassVar[bool] = True
 
     @property
@@ -90,13 +89,13 @@ class DenseKernel(AbstractKernel):
         if self.transitions.shape[1] == 1:
             return self
         return DenseKernel(
-            take(self.transitions, jnp.arange(len(actions)), actions)[:, None], self.terms
+            self.terms, take(self.transitions, jnp.arange(len(actions)), actions)[:, None]
         )
 
     def mix(self, weights: Array) -> "DenseKernel":
         states, actions = weights.shape
         rows = contract("sa,san->sn", weights, self.transitions)
-        return DenseKernel(rows[:, None], jnp.minimum(self.terms * actions, states) + actions + 3)
+        return DenseKernel(jnp.minimum(self.terms * actions, states) + actions + 3, rows[:, None])
 
     def matrix(self) -> Float[Array, "S A S"]:
         return self.transitions
@@ -116,10 +115,6 @@ class MixedKernel(AbstractKernel):
     parts: AbstractKernel
     weights: ByAction
     multiplies: ClassVar[bool] = False
-
-    @property
-    def terms(self) -> Array:
-        return self.parts.terms + len(self.weights) + 3
 
     @property
     def most_terms(self) -> int:

@@ -26,7 +26,6 @@ from rlcontrol.models.validation import (
 class PostDecisionKernel(AbstractKernel):
     after: Int[Array, "A S"]
     transitions: Float[Array, "Y S"]
-    terms: Array
     multiplies: ClassVar[bool] = False
 
     @property
@@ -44,15 +43,15 @@ class PostDecisionKernel(AbstractKernel):
         return take(change, self.after) + jump, take(distance, self.after) + jnp.abs(jump)
 
     def outcomes(self) -> tuple[Array, Array]:
-        return DenseKernel(self.matrix(), self.terms).outcomes()
+        return DenseKernel(self.terms, self.matrix()).outcomes()
 
     def select(self, actions: Array) -> AbstractKernel:
         after = take(self.after, actions, jnp.arange(len(actions)))
-        kernel = PostDecisionKernel(after[None], self.transitions, self.terms)
+        kernel = PostDecisionKernel(self.terms, after[None], self.transitions)
         return (
             kernel
             if len(self.transitions) <= len(actions)
-            else DenseKernel(kernel.matrix(), self.terms)
+            else DenseKernel(self.terms, kernel.matrix())
         )
 
     def matrix(self) -> Float[Array, "S A S"]:
@@ -68,7 +67,7 @@ class PostDecisionKernel(AbstractKernel):
 
         shares = jax.lax.fori_loop(0, actions, add, jnp.zeros((states, count), weights.dtype))
         rows = contract("sy,yn->sn", shares, self.transitions)
-        return DenseKernel(rows[:, None], jnp.minimum(self.terms * actions, states) + actions + 3)
+        return DenseKernel(jnp.minimum(self.terms * actions, states) + actions + 3, rows[:, None])
 
 
 class PostDecisionMDP(AbstractStationaryModel):
@@ -210,5 +209,5 @@ def _build(
     if extra is not None:
         extra, more = cleaned_rewards("outcome_rewards", extra, used, ["row"])
         reward_faults += more
-    kernel = PostDecisionKernel(safe.T, transitions, rows.terms)
+    kernel = PostDecisionKernel(rows.terms, safe.T, transitions)
     return (kernel, rewards, extra, masks), faults + reward_faults

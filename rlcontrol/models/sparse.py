@@ -30,7 +30,6 @@ class SparseKernel(AbstractKernel):
 
     next_states: Int[Array, "K A S"]
     probabilities: Float[Array, "K A S"]
-    terms: Array
     multiplies: ClassVar[bool] = False
 
     @property
@@ -64,7 +63,7 @@ class SparseKernel(AbstractKernel):
             return take(table, jnp.arange(len(table))[:, None], actions, jnp.arange(len(actions)))
 
         return SparseKernel(
-            pick(self.next_states)[:, None], pick(self.probabilities)[:, None], self.terms
+            self.terms, pick(self.next_states)[:, None], pick(self.probabilities)[:, None]
         )
 
 
@@ -165,5 +164,5 @@ def _build(
     value = jnp.where(wrong, next_states, jnp.iinfo(jnp.int32).min).max(-1)
     faults += rows.faults(f"probabilities {AT_PAIR}", PAIR, masks.used, MASK_ADVICE)
     faults += [Fault(masks.used & wrong.any(-1), message, PAIR, value=value), *reward_faults]
-    kernel = SparseKernel(jnp.where(outside, 0, next_states).T, probabilities.T, rows.terms)
+    kernel = SparseKernel(rows.terms, jnp.where(outside, 0, next_states).T, probabilities.T)
     return (kernel, rewards, masks), faults

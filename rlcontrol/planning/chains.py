@@ -140,7 +140,7 @@ class Evaluation(NamedTuple):
     signs: np.ndarray
 
 
-def evaluate(chain: Chain, rewards: np.ndarray, errors: np.ndarray, total: bool) -> Evaluation:
+def evaluate(chain: Chain, rewards: np.ndarray, errors: np.ndarray, *, total: bool) -> Evaluation:
     """With `total`, a gain within the rewards' rounding `errors` counts as exactly zero."""
     none = np.zeros(len(rewards))
     levels, signs = chain.solve(np.stack([none, rewards, none])), none.copy()

@@ -47,7 +47,7 @@ def _evaluate(problem: Problem, lookahead: Lookahead, policy: Array) -> Any:
     rewards = problem.choice.worth(lookahead.rewards, lookahead.terminal, policy)
     errors = chain.reward_errors()[0] + rounding(2, jnp.abs(rewards))
     like = Evaluation(spec(rewards.dtype, 3, 2, len(rewards)), rewards, chain.terminal, rewards)  # type: ignore
-    return with_chain(lambda *x: chains.evaluate(*x, total), like, chain, rewards, errors)
+    return with_chain(lambda *x: chains.evaluate(*x, total=total), like, chain, rewards, errors)
 
 
 class _Test(NamedTuple):

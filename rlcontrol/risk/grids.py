@@ -72,9 +72,8 @@ def survey(problem: Unrolled, step: Scalar) -> Survey:
         off = jnp.where(step > 0, rounded_down(counts, tolerance(counts, used))[1], counts) != 0
         stray = jnp.where(used & off, jnp.abs(layer.rewards), jnp.inf).min()
         extent = jnp.maximum(jnp.abs(low), jnp.abs(high))
-        return (low, high), _Note(
-            *(jnp.where(reached, x, 0).max() for x in (high - low, extent)), stray
-        )
+        width, extent = (jnp.where(reached, x, 0).max() for x in (high - low, extent))
+        return (low, high), _Note(width, extent, stray)
 
     zero = jnp.zeros(1, problem.model.dtype)
     (low, high), notes = problem.backward(rule, (zero, zero))

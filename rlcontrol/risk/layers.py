@@ -37,7 +37,7 @@ class Layer(NamedTuple):
         layer = cls(to, chances, rewards, jnp.broadcast_to(open, to.shape[:2]))
         if to.shape[-1] == 1:
             return layer
-        return cls(*jax.lax.sort((chances == 0, *layer[:3]), is_stable=True)[1:], layer.open)
+        return cls(*jax.lax.sort((chances == 0, *layer[:3]), is_stable=True)[1:], open=layer.open)
 
     def possible(self, reached: Array) -> Bool[Array, "N A K"]:
         return (self.chances > 0) & (self.open & reached[:, None])[..., None]

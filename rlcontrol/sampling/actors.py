@@ -1,7 +1,6 @@
 """Policies as they act in many episodes at once."""
 
 import abc
-from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -54,7 +53,7 @@ def drawing_from(probabilities: Array) -> Randomised:
 
 
 class _Memoryless:
-    def __init__(self, function: Callable[[Array, Array, Array], Any]) -> None:
+    def __init__(self, function: Any) -> None:
         check_arguments("policy", function, "t", "state", "key")
         self.function = function
 

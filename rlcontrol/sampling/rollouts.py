@@ -217,7 +217,8 @@ def _step_faults(source: Source, paths: Paths) -> list[Fault]:
         lambda x: jax.vmap(wrong, (None, 0, 0))(*x),
         (jnp.arange(len(actions), dtype=jnp.int32), states, actions),
     )
-    place, details = "at time {time}", {"action": actions}
+    place = "at time {time}"
+    details: dict[str, Any] = {"action": actions}
     if states.ndim == 2:
         place, details = place + " in state {state}", details | {"state": states}
     return [

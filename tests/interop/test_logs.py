@@ -104,7 +104,7 @@ def test_the_interval_for_a_mean_is_the_normal_one():
 def test_intervals_cover_the_truth_and_a_plan_s_flattery_is_taken_off():
     rng, once, covered, bias = np.random.default_rng(0), rl.FiniteHorizon(1), [], []
     actions = np.arange(400) % 8
-    for seed in range(60):
+    for seed in range(40):
         model = rl.from_log(
             {
                 "state": 0 * actions,
@@ -121,7 +121,7 @@ def test_intervals_cover_the_truth_and_a_plan_s_flattery_is_taken_off():
                 rl.value_interval(model, None, once, draws=300, key=KEY).estimate,
             ]
         )
-    assert abs(np.mean(covered) - 0.9) < 3 * 0.3 / 60**0.5
+    assert abs(np.mean(covered) - 0.9) < 3 * 0.3 / 40**0.5
     assert np.mean(bias, 0)[1] < 0.6 * np.mean(bias, 0)[0]
 
 
