@@ -111,8 +111,11 @@ class _Backward(AbstractSolver):
         )
 
     def value_at(self, stacked: PyTree, units: Units, t: Scalar, x: State) -> Scalar:
-        return self._value(
-            stacked, units, jnp.clip(jnp.round(t / self.dt), 0, self.steps).astype(jnp.int32), x
+        k = jnp.round(t / self.dt).astype(jnp.int32)
+        return jnp.where(
+            (k >= 0) & (k <= self.steps),
+            self._value(stacked, units, jnp.clip(k, 0, self.steps), x),
+            jnp.nan,
         )
 
     def step(self, state: Regressions, round: Array, key: Array) -> Regressions:

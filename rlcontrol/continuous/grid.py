@@ -201,9 +201,9 @@ def solve_grid(
     )
     if average and boundary is not None:
         raise ValueError("A long-run average has no use for absorbing edges.")
-    pace, uneven = _survey(chain)
+    pace = _survey(chain)
     if scheme is None:
-        scheme = "semi_lagrangian" if not is_traced(pace) and (uneven or pace[3]) else "stencil"
+        scheme = "semi_lagrangian" if not is_traced(pace) and pace[3] else "stencil"
     dt = 1 / jnp.maximum(1.001 * pace[0], 1e-30)
     if scheme == "semi_lagrangian":
         # Its error is of order dt + h² / dt, least for a step in proportion to the spacing.
@@ -231,7 +231,6 @@ def solve_grid(
     if scheme == "stencil":
         hint = ' Use scheme="semi_lagrangian"'
         faults = [
-            Fault(uneven, f"The stencil needs evenly spaced axes.{hint}."),
             Fault(
                 pace[3] > 0,
                 f"The noise is too correlated for the stencil.{hint}, or spacings in proportion "
@@ -293,16 +292,16 @@ def _chain(
     boundary = None if boundary is None else traced("boundary", boundary, (), t=t, x=x)
     return _Chain(
         problem,
-        Box(axes),
-        actions,
+        Box(jax.device_put(axes)),
+        jnp.asarray(actions),
         boundary,
         None if absorbing is None else traced("absorbing", absorbing, (), x=x),
     )
 
 
 @checked
-def _survey(chain: _Chain) -> tuple[tuple[Array, Array], list[Fault]]:
-    """The greatest `paces` over nodes, actions and a sample of times; and whether an axis is uneven."""
+def _survey(chain: _Chain) -> tuple[Array, list[Fault]]:
+    """The greatest `paces` over nodes, actions and a sample of times."""
     problem, box = jax.lax.stop_gradient((chain.problem, chain.box))
 
     def greatest(t: Scalar) -> Array:
@@ -321,7 +320,7 @@ def _survey(chain: _Chain) -> tuple[tuple[Array, Array], list[Fault]]:
         [jnp.diff(axis) for axis in box.axes],
         jnp.array([(axis[0], axis[-1]) for axis in box.axes]),
     )
-    uneven = jnp.array([jnp.ptp(gap) > 2e-3 * gap.mean() for gap in gaps]).any()
+
     faults = [
         Fault(
             jnp.array([~(gap > 0).all() for gap in gaps]),
@@ -335,12 +334,21 @@ def _survey(chain: _Chain) -> tuple[tuple[Array, Array], list[Fault]]:
         ),
         Fault(
             ~((chain.actions >= problem.low) & (chain.actions <= problem.high)).all(1),
-            "Candidate {row} is outside action_bounds.",
+            "Candidate {row}, which begins {value:.6g}, is outside action_bounds.",
             ["row"],
+            value=chain.actions[:, 0],
         ),
         Fault(~jnp.isfinite(pace).all(), "drift or diffusion is not finite somewhere on the grid."),
+        Fault(
+            ~jnp.isfinite(jax.vmap(lambda x: problem.terminal_reward(x))(chain.points()))
+            & ~chain.stops(),
+            "terminal_reward is not finite at node {node}, where x[0] = {value:.6g}. Keep the "
+            "grid to where it is defined.",
+            ["node"],
+            value=chain.points()[:, 0],
+        ),
     ]
-    return (jax.lax.stop_gradient(pace), uneven), faults
+    return jax.lax.stop_gradient(pace), faults
 
 
 @jax.jit

@@ -228,8 +228,8 @@ def _concluded(solver: AbstractSolver, run: Run, key: Array) -> tuple[NeuralSolu
     found, worse = solver.conclude(run.state, jax.random.fold_in(key, 2**31 - 1))
     numbers = [x for x in (found.value, found.standard_error, found.mismatch) if x is not None]
     advice = (
-        "Lower the learning rate, take more steps, bound the actions, or check where the "
-        "functions are defined."
+        "Check that paths stay where the functions are defined (action_bounds and step= can keep "
+        "them there), take more time steps, or pass a learning_rate below the default 0.01."
     )
     faults = [
         Fault(

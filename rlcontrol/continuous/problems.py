@@ -158,7 +158,7 @@ class ControlProblem(AbstractDiffusion):
         reward: Callable[..., Any] | None = None,
         terminal_reward: Callable[[Array], Any] | None = None,
         discount_rate: Any = 0.0,
-        action_bounds: tuple[Any, Any] = (-np.inf, np.inf),
+        action_bounds: tuple[Any, Any] | None = None,
         step: Callable[..., Any] | None = None,
     ) -> None:
         size = as_count("action_size", action_size)
@@ -174,7 +174,10 @@ class ControlProblem(AbstractDiffusion):
             "finite and not negative",
             self.dtype,
         )
-        bounds = [as_floats("action_bounds", x, self.dtype) for x in action_bounds]
+        bounds = [
+            as_floats("action_bounds", x, self.dtype)
+            for x in ((-np.inf, np.inf) if action_bounds is None else action_bounds)
+        ]
         if len(bounds) != 2 or any(x.shape not in ((), (size,)) for x in bounds):
             raise ValueError(
                 f"action_bounds must be (low, high), each a number or of shape {(size,)}."

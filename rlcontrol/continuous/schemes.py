@@ -35,8 +35,13 @@ class Box(eqx.Module):
     def on_edge(self, place: Array) -> Array:
         return ((place == 0) | (place == np.array(self.shape) - 1)).any(-1)
 
-    def spacings(self) -> Float[Array, " d"]:
-        return jnp.stack([(axis[-1] - axis[0]) / (len(axis) - 1) for axis in self.axes])
+    def gaps(self, place: Array) -> Float[Array, "2 d"]:
+        """The distances to the next node up and down each axis; an edge mirrors its inner one."""
+        sides = [
+            jnp.pad(jnp.diff(axis), 1, "edge")[place[i] + np.array([1, 0])]
+            for i, axis in enumerate(self.axes)
+        ]
+        return jnp.stack(sides, 1)
 
     def around(self, x: State) -> tuple[Array, Array]:
         """The 2^d nodes around a point, clipped to the box, and their multilinear weights."""
@@ -53,45 +58,52 @@ class Box(eqx.Module):
         ).prod(1)
 
 
-def _scaled(
-    problem: ControlProblem, box: Box, t: Scalar, x: State, action: Array
-) -> tuple[Array, Array]:
-    """The drift and the covariance, in units of the spacings."""
-    sigma = columns(problem.diffusion(t, x, action), len(x)) / box.spacings()[:, None]
-    return problem.drift(t, x, action) / box.spacings(), (sigma[:, None] * sigma).sum(-1)
+def _moments(problem: ControlProblem, t: Scalar, x: State, action: Array) -> tuple[State, Array]:
+    sigma = columns(problem.diffusion(t, x, action), len(x))
+    return problem.drift(t, x, action), (sigma[:, None] * sigma).sum(-1)
 
 
 def jump_rates(
     problem: ControlProblem, box: Box, t: Scalar, place: Array, action: Array
 ) -> tuple[Array, Array, Array]:
     """Kushner and Dupuis's stencil: the nodes, the rates, and whether it has the right covariance."""
-    drift, covariance = _scaled(problem, box, t, box.point(place), action)
-    size, own = len(place), jnp.diag(covariance)
-    straight = own - jnp.abs(covariance).sum(1) / 2
-    # Central differences where they are monotone, and no more added diffusion than that takes.
-    base, unit = jnp.maximum(straight, jnp.abs(drift) / 2), np.eye(size, dtype=np.int32)
-    moves, rates = [*unit, *-unit], [*(base + drift / 2), *(base - drift / 2)]
-    for i, j in itertools.combinations(range(size), 2):
-        diagonal = unit[i] + jnp.where(covariance[i, j] < 0, -unit[j], unit[j])
-        moves, rates = [*moves, diagonal, -diagonal], [*rates, *[jnp.abs(covariance[i, j]) / 2] * 2]
-    nodes = box.space.number(
-        jnp.clip(place + jnp.stack(moves), 0, np.array(box.shape, np.int32) - 1)
+    (drift, covariance), (up, down) = (
+        _moments(problem, t, box.point(place), action),
+        box.gaps(place),
     )
-    return nodes, jnp.stack(rates), (straight >= -1e-5 * own).all()
+    unit, variance, moves, rates = np.eye(len(place), dtype=np.int32), jnp.diag(covariance), [], []
+    # Diagonal jumps make the correlations, and jumps along the axes whatever they leave.
+    for i, j in itertools.combinations(range(len(place)), 2):
+        diagonal = unit[i] + jnp.where(covariance[i, j] < 0, -unit[j], unit[j])
+        there, back = (move * jnp.where(move > 0, up, down) for move in (diagonal, -diagonal))
+        rate = covariance[i, j] / (there[i] * there[j] + back[i] * back[j])
+        drift, variance = drift - rate * (there + back), variance - rate * (there**2 + back**2)
+        moves, rates = [*moves, diagonal, -diagonal], [*rates, rate, rate]
+    # Central differences where they are monotone, and no more added diffusion than that takes.
+    enough = jnp.maximum(variance, jnp.maximum(drift * up, -drift * down))
+    along = [
+        (enough + drift * down) / (up * (up + down)),
+        (enough - drift * up) / (down * (up + down)),
+    ]
+    nodes = box.space.number(
+        jnp.clip(place + jnp.stack([*unit, *-unit, *moves]), 0, np.array(box.shape, np.int32) - 1)
+    )
+    return (
+        nodes,
+        jnp.maximum(jnp.stack([*along[0], *along[1], *rates]), 0),
+        (variance >= -1e-4 * jnp.diag(covariance)).all(),
+    )
 
 
 def paces(problem: ControlProblem, box: Box, t: Scalar, place: Array, action: Array) -> Array:
     """The stencil's total rate, the rates of diffusion and of drift alone, and 1 if it is inconsistent."""
     _, rates, consistent = jump_rates(problem, box, t, place, action)
-    drift, covariance = _scaled(problem, box, t, box.point(place), action)
-    return jnp.stack(
-        [
-            rates.sum(),
-            jnp.trace(covariance),
-            jnp.abs(drift).sum(),
-            (~consistent).astype(rates.dtype),
-        ]
+    (drift, covariance), gaps = (
+        _moments(problem, t, box.point(place), action),
+        box.gaps(place).mean(0),
     )
+    alone = [(jnp.diag(covariance) / gaps**2).sum(), (jnp.abs(drift) / gaps).sum()]
+    return jnp.stack([rates.sum(), *alone, (~consistent).astype(rates.dtype)])
 
 
 def stencil(

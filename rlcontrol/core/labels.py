@@ -40,7 +40,7 @@ class Labels:
     def describe(self, kind: str, index: Any) -> Any:
         """The number, and the label beside it."""
         name = self.name(kind, index)
-        return index if name == index else f"{index} ({name!r})"
+        return index if name is index or name == index else f"{index} ({name!r})"
 
 
 def _names(argument: str, names: Any, count: int) -> Names:

@@ -422,7 +422,7 @@ class Sarsa(AbstractController):
         allowed: Any = None,
     ) -> None:
         self._setup((num_states, num_actions), objective, allowed, trace_decay, learning_rate)
-        self.exploration, self.expected = as_exploration(exploration, 5000, 0), bool(expected)
+        self.exploration, self.expected = as_exploration(exploration, 500, 0.1), bool(expected)
 
     def ahead(self, knowledge: Knowledge, q: Array, step: Transition) -> Scalar:
         return (

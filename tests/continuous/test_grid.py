@@ -65,7 +65,7 @@ def test_the_stencil_has_the_right_moments():
     sigma, drift, axis = (
         np.array([[0.6, 0], [-0.2, 0.6]]),
         np.array([0.5, -1]),
-        np.linspace(-1, 1, 11),
+        np.expm1(np.linspace(-0.3, 0.3, 11)) * 3,
     )
     found = continuous.solve_grid(
         problem(drift=lambda t, x, a: drift, diffusion=lambda t, x, a: sigma, initial=[0, 0]),
@@ -183,3 +183,16 @@ def test_a_parameter_can_be_swept_and_differentiated():
 def test_bad_input_is_refused(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_logarithmic_axes_and_numpy_actions():
+    merton = examples.merton()
+    found = continuous.solve_grid(
+        merton.problem, states=[np.geomspace(0.1, 10, 61)], actions=np.linspace(0, 1.5, 31)
+    )
+    seen = continuous.simulate(
+        merton.problem, found.policy, paths=2, steps=2, key=jax.random.key(0)
+    )
+    np.testing.assert_allclose(
+        [found.value, seen.actions[0, 0, 0]], [merton.value, 0.75], rtol=1e-3
+    )
