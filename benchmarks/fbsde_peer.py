@@ -11,12 +11,12 @@ import torch
 from deep_fbsde_nn.equations import HJBEquation
 from deep_fbsde_nn.solvers import SolverConfig, StepwiseSolver
 
-TRUTH, MOST_SECONDS = 4.590162, 120
+TRUTH, MOST_SECONDS = 4.590162, 100
 
 if __name__ == "__main__":
     torch.manual_seed(0)
     began, device = time.perf_counter(), torch.device("cpu")
-    config = SolverConfig(batch_size=64, num_timesteps=20, learning_rate=1e-2, use_mlmc=False)
+    config = SolverConfig(batch_size=64, num_timesteps=20, use_mlmc=False)
     solver, errors = StepwiseSolver(HJBEquation(100, device=device), config, device=device), []
     # The estimate wanders, so one pass through the band does not count.
     while (
