@@ -1,6 +1,8 @@
 """Settings that the tests and the docstring examples share."""
 
+import gc
 import os
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +21,16 @@ if jax.__version_info__ < (0, 11):
 @pytest.fixture(autouse=True)
 def _example_names(doctest_namespace):
     doctest_namespace.update(jax=jax, jnp=jnp, np=np, rl=rl)
+
+
+@pytest.fixture(autouse=True)
+def _release_programs():
+    """Compiled programs pile up memory mappings, and Linux ends a process at 65,530 of them."""
+    yield
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 30_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(params=["float32", "float64"])
