@@ -16,11 +16,12 @@ from rlcontrol.continuous.neural import (
     Network,
     NeuralSolution,
     Units,
+    clock,
     optimiser_for,
     trained,
 )
 from rlcontrol.continuous.paths import forward, increments
-from rlcontrol.continuous.policy_search import Actor, clock, pilot
+from rlcontrol.continuous.policy_search import Actor, pilot
 from rlcontrol.continuous.problems import (
     ControlProblem,
     SemilinearPDE,

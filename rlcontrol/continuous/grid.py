@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Scalar
 
-from rlcontrol.continuous.problems import ControlProblem, check_kind, traced
+from rlcontrol.continuous.problems import ControlProblem, as_candidates, check_kind, traced
 from rlcontrol.continuous.schemes import SCHEMES, Box, paces
 from rlcontrol.core.arithmetic import largest
 from rlcontrol.core.arrays import as_count, as_floats, is_traced
@@ -276,10 +276,7 @@ def _chain(
             f"states must hold {size} flat arrays of at least 2 coordinates, got shapes "
             f"{[x.shape for x in axes][:4]}."
         )
-    actions = as_floats("actions", actions, dtype)
-    actions = actions[:, None] if actions.ndim == 1 and problem.action_size == 1 else actions
-    if actions.shape[1:] != (problem.action_size,) or not len(actions):
-        raise ValueError(f"actions must be [n, {problem.action_size}], got shape {actions.shape}.")
+    actions = as_candidates(problem, actions)
     if absorbing is not None and boundary is None:
         raise ValueError("absorbing needs boundary=, the value that those nodes pay.")
     pairs = math.prod(map(len, axes)) * len(actions)
@@ -331,12 +328,6 @@ def _survey(chain: _Chain) -> tuple[Array, list[Fault]]:
             (problem.initial < ends[:, 0]) | (problem.initial > ends[:, 1]),
             "initial lies outside the grid on axis {axis}.",
             ["axis"],
-        ),
-        Fault(
-            ~((chain.actions >= problem.low) & (chain.actions <= problem.high)).all(1),
-            "Candidate {row}, which begins {value:.6g}, is outside action_bounds.",
-            ["row"],
-            value=chain.actions[:, 0],
         ),
         Fault(~jnp.isfinite(pace).all(), "drift or diffusion is not finite somewhere on the grid."),
         Fault(

@@ -28,7 +28,7 @@ class Feedback(eqx.Module):
 
     def resting(self) -> Array:
         """The action that the forward paths follow."""
-        return jnp.clip(0, self.problem.low, self.problem.high)
+        return self.problem.bounds.clip(0)
 
     def sigma(self, t: Scalar, x: State) -> Array:
         return self.problem.diffusion(t, x, self.resting())
@@ -44,9 +44,7 @@ class Feedback(eqx.Module):
         return self.problem.drift(t, x, action) - self.problem.drift(t, x, self.resting())
 
     def __call__(self, t: Scalar, x: State, z: Array) -> Array:
-        return jnp.clip(
-            self.maximiser(t, x, self.gradient(t, x, z)), self.problem.low, self.problem.high
-        )
+        return self.problem.bounds.clip(self.maximiser(t, x, self.gradient(t, x, z)))
 
     def gain(self, t: Scalar, x: State, z: Array, action: Array) -> Scalar:
         return (
@@ -108,7 +106,7 @@ def _validated(feedback: Feedback) -> tuple[Feedback, list[Fault]]:
 
     def wrong(x: State, z: Array, nudge: Array) -> Array:
         best = feedback(t, x, z)
-        other = jnp.clip(best + nudge * (1 + jnp.abs(best)), problem.low, problem.high)
+        other = problem.bounds.clip(best + nudge * (1 + jnp.abs(best)))
         sigma, push = feedback.sigma(t, x), feedback.push(t, x, other)
         seen = feedback.gradient(t, x, transposed_times(sigma, push))
         gains = jnp.stack([feedback.gain(t, x, z, action) for action in (best, other)])

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, PyTree, Scalar
 
-from rlcontrol.continuous.problems import AbstractDiffusion, State
+from rlcontrol.continuous.problems import AbstractDiffusion, State, as_point
 from rlcontrol.core.checks import ConvergenceError, Fault, checked
 from rlcontrol.core.optimisers import Optimiser, chosen
 from rlcontrol.core.training import AbstractLearner, Run, train
@@ -78,15 +78,20 @@ class Units(eqx.Module):
             jnp.nanmean(values),
         )
         spread, scale = jnp.sqrt(jnp.nanmean((states - centre) ** 2, (0, 1))), jnp.nanstd(values)
-        return cls(centre, _or_size(spread, centre), level, _or_size(scale, level))
+        return cls(centre, spread_or_size(spread, centre), level, spread_or_size(scale, level))
 
     def standard(self, x: State) -> State:
         return (x - self.centre) / self.spread
 
 
-def _or_size(spread: Array, centre: Array) -> Array:
+def spread_or_size(spread: Array, centre: Array) -> Array:
     size = jnp.where(centre == 0, 1, jnp.abs(centre))
     return jnp.where(spread > 1e-5 * jnp.abs(centre), spread, size)
+
+
+def clock(problem: Any, t: Scalar) -> Scalar:
+    """Time from -1 to 1; always 0 without a horizon."""
+    return 0 * t if problem.horizon is None else 2 * t / problem.horizon - 1
 
 
 def optimiser_for(
@@ -158,14 +163,7 @@ class Learned(eqx.Module):
     method: str = eqx.field(static=True)
 
     def __call__(self, t: Any, x: Any) -> Array:
-        initial = self.solver.problem.initial
-        t, x = jnp.asarray(t, initial.dtype), jnp.atleast_1d(jnp.asarray(x, initial.dtype))
-        if t.ndim or x.shape != initial.shape:
-            raise ValueError(
-                f"This takes one time and one state {initial.shape}, got {t.shape} and {x.shape}. "
-                "For many, use jax.vmap."
-            )
-        return _call(self, t, x)
+        return _call(self, *as_point(self.solver.problem, t, x))
 
 
 @jax.jit

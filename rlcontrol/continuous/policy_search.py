@@ -14,6 +14,7 @@ from rlcontrol.continuous.neural import (
     Network,
     NeuralSolution,
     Units,
+    clock,
     optimiser_for,
     trained,
 )
@@ -46,20 +47,15 @@ class Actor(eqx.Module):
     ) -> Array:
         (weights, linear), x, time = parameters, units.standard(x), clock(problem, t)
         free = self.network(weights, jnp.append(time, x))
-        return problem.bounded(
+        return problem.bounds.squash(
             free if linear is None else free + times_noise(linear, jnp.append(x, time * x))
         )
-
-
-def clock(problem: Any, t: Scalar) -> Scalar:
-    """Time from -1 to 1; always 0 without a horizon."""
-    return 0 * t if problem.horizon is None else 2 * t / problem.horizon - 1
 
 
 def pilot(problem: ControlProblem, key: Array, steps: int, paths: int) -> tuple[Array, Array]:
     """States [K + 1, N, d] and returns under modest actions, one drawn for each path."""
     action_key, noise_key = jax.random.split(key)
-    actions = jax.vmap(problem.bounded)(
+    actions = jax.vmap(problem.bounds.squash)(
         jax.random.normal(action_key, (paths, problem.action_size), problem.dtype) / 2
     )
     noise = increments(problem, noise_key, steps, paths, problem.duration())

@@ -1,5 +1,6 @@
 """Controlled diffusions, and semilinear equations."""
 
+import abc
 import math
 from collections.abc import Callable
 from typing import Any
@@ -10,31 +11,33 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Scalar
 
+from rlcontrol.continuous.bounds import Bounds
 from rlcontrol.core.arithmetic import contract
 from rlcontrol.core.arrays import as_count, as_floats, float_dtype, is_traced
-from rlcontrol.core.checks import Fault, enforce, not_finite, number, positive
+from rlcontrol.core.checks import Fault, enforce, not_finite, not_negative, positive
 from rlcontrol.core.closures import Closure, check_arguments, spec
 
 State = Float[Array, " d"]
 
 
+def shaped(name: str, result: Any, shape: tuple[int, ...] | None, dtype: Any) -> Array:
+    """What a user's function returned, in this shape; a single number stands for all entries."""
+    result = jnp.asarray(result, dtype)
+    if shape is None:
+        return result
+    if result.shape != shape and result.ndim and not result.size == math.prod(shape) == 1:
+        raise ValueError(
+            f"{name} must return {f'shape {shape}' if shape else 'one number'}, got shape "
+            f"{result.shape}."
+        )
+    return jnp.broadcast_to(result.reshape(()) if result.size == 1 else result, shape)
+
+
 def traced(name: str, function: Any, shape: tuple[int, ...] | None, **examples: Any) -> Closure:
-    """A user's function whose result has this shape; a single number stands for all entries."""
+    """A user's function whose result has this shape."""
     check_arguments(name, function, *examples)
     dtype = examples["x"].dtype
-
-    def shaped(*arguments: Array) -> Array:
-        result = jnp.asarray(function(*arguments), dtype)
-        if shape is None:
-            return result
-        if result.shape != shape and result.ndim and not result.size == math.prod(shape) == 1:
-            raise ValueError(
-                f"{name} must return {f'shape {shape}' if shape else 'one number'}, got shape "
-                f"{result.shape}."
-            )
-        return jnp.broadcast_to(result.reshape(()) if result.size == 1 else result, shape)
-
-    return Closure(shaped, *examples.values())
+    return Closure(lambda *x: shaped(name, function(*x), shape, dtype), *examples.values())
 
 
 def times_noise(sigma: Array, noise: Array) -> State:
@@ -56,19 +59,89 @@ def columns(sigma: Array, size: int) -> Float[Array, "d m"]:
     return sigma if sigma.ndim == 2 else sigma * jnp.eye(size, dtype=sigma.dtype)
 
 
-class AbstractDiffusion(eqx.Module):
+class AbstractProcess(eqx.Module):
+    """Something that starts in `initial` and runs until the horizon, or for ever."""
+
+    initial: State
+    horizon: Scalar | None
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.initial.dtype
+
+    def _start(self, initial: Any, horizon: Any, action_size: int | None) -> dict[str, Any]:
+        """Set the fields above, and return examples of the arguments of users' functions."""
+        dtype = float_dtype(initial)
+        initial = as_floats("initial", initial, dtype)
+        if initial.ndim > 1 or not initial.size:
+            raise ValueError(
+                f"initial must be one state [d], got shape {initial.shape}. For many, use jax.vmap."
+            )
+        initial = initial.reshape(-1) + 0
+        self.initial = enforce(initial, [not_finite("initial", initial, ["entry"])])
+        self.horizon = None if horizon is None else positive("horizon", horizon, dtype)
+        examples = {"t": spec(dtype), "x": spec(dtype, initial.size)}
+        return examples | ({} if action_size is None else {"a": spec(dtype, action_size)})
+
+
+class AbstractControl(AbstractProcess):
+    """What a controller knows without knowing the dynamics."""
+
+    discount_rate: Scalar
+    bounds: Bounds
+
+    def _limit(self, discount_rate: Any, action_bounds: Any, action_size: int) -> None:
+        self.discount_rate = not_negative("discount_rate", discount_rate, self.dtype)
+        self.bounds = Bounds.of(action_bounds, action_size, self.dtype)
+
+    @property
+    def action_size(self) -> int:
+        return self.bounds.low.shape[-1]
+
+    def duration(self) -> Scalar:
+        """The horizon, or the time after which discounting leaves 1e-4."""
+        if self.horizon is not None:
+            return self.horizon
+        return math.log(1e4) / self.discount_rate
+
+    def require_end(self, verb: str) -> None:
+        if self.horizon is None and not is_traced(self.discount_rate) and not self.discount_rate:
+            raise ValueError(
+                f"{verb} needs a horizon or a discount rate. For the long-run average, use "
+                "solve_grid or q_learning."
+            )
+
+
+class AbstractSampled(AbstractControl):
+    """A control problem that can be sampled, which is all that the learners ask of it."""
+
+    terminal_reward: Closure
+
+    @abc.abstractmethod
+    def draw(self, key: Array, shape: tuple[int, ...]) -> Array:
+        """The randomness of so many steps."""
+
+    @abc.abstractmethod
+    def move(self, t: Scalar, x: State, a: Array, dt: Scalar, noise: Array) -> tuple[State, Scalar]:
+        """The next state, and the rate of reward over the step."""
+
+    def _end(self, terminal_reward: Any, state: Any, depends_on_time: bool) -> None:
+        if self.horizon is None and (terminal_reward is not None or depends_on_time):
+            raise ValueError(
+                "Without a horizon there is no terminal reward, and nothing may depend on t."
+            )
+        self.terminal_reward = traced(
+            "terminal_reward", terminal_reward or (lambda _: 0), (), x=state
+        )
+
+
+class AbstractDiffusion(AbstractProcess):
     """dX = drift dt + diffusion dW. In a control problem, both also take the action."""
 
     drift: Closure
     diffusion: Closure
     step: Closure | None
-    initial: State
-    horizon: Scalar | None
     noise_size: int = eqx.field(static=True)
-
-    @property
-    def dtype(self) -> np.dtype:
-        return self.initial.dtype
 
     def _define(
         self,
@@ -80,17 +153,8 @@ class AbstractDiffusion(eqx.Module):
         action_size: int | None,
     ) -> dict[str, Any]:
         """Set the fields above, and return examples of the coefficients' arguments."""
-        dtype = float_dtype(initial)
-        initial = as_floats("initial", initial, dtype)
-        if initial.ndim > 1 or not initial.size:
-            raise ValueError(
-                f"initial must be one state [d], got shape {initial.shape}. For many, use jax.vmap."
-            )
-        initial = initial.reshape(-1) + 0
-        self.initial = enforce(initial, [not_finite("initial", initial, ["entry"])])
-        self.horizon = None if horizon is None else positive("horizon", horizon, dtype)
-        examples = {"t": spec(dtype), "x": spec(dtype, initial.size)}
-        examples |= {} if action_size is None else {"a": spec(dtype, action_size)}
+        examples = self._start(initial, horizon, action_size)
+        initial, dtype = self.initial, self.dtype
         self.drift = traced("drift", drift, initial.shape, **examples)
         self.diffusion = traced("diffusion", diffusion, None, **examples)
         shape = jax.eval_shape(lambda *x: self.diffusion(*x), *examples.values()).shape
@@ -117,7 +181,7 @@ class AbstractDiffusion(eqx.Module):
         )
 
 
-class ControlProblem(AbstractDiffusion):
+class ControlProblem(AbstractDiffusion, AbstractSampled):
     """Maximise E[∫ e^{−βt} reward dt + e^{−βT} terminal_reward(X_T)], with dX = drift dt + diffusion dW.
 
     The functions are written in JAX, for one time, state x[d] and action a[k].
@@ -142,10 +206,6 @@ class ControlProblem(AbstractDiffusion):
     """
 
     reward: Closure
-    terminal_reward: Closure
-    discount_rate: Scalar
-    low: Float[Array, " k"]
-    high: Float[Array, " k"]
 
     def __init__(
         self,
@@ -164,61 +224,18 @@ class ControlProblem(AbstractDiffusion):
         size = as_count("action_size", action_size)
         examples = self._define(drift, diffusion, step, initial, horizon, size)
         self.reward = traced("reward", reward or (lambda *_: 0), (), **examples)
-        self.terminal_reward = traced(
-            "terminal_reward", terminal_reward or (lambda _: 0), (), x=examples["x"]
-        )
-        self.discount_rate = number(
-            "discount_rate",
-            discount_rate,
-            lambda x: (x >= 0) & (x < np.inf),
-            "finite and not negative",
-            self.dtype,
-        )
-        bounds = [
-            as_floats("action_bounds", x, self.dtype)
-            for x in ((-np.inf, np.inf) if action_bounds is None else action_bounds)
-        ]
-        if len(bounds) != 2 or any(x.shape not in ((), (size,)) for x in bounds):
-            raise ValueError(
-                f"action_bounds must be (low, high), each a number or of shape {(size,)}."
-            )
-        low, high = (x + np.zeros(size, self.dtype) for x in bounds)
-        self.low, self.high = enforce(
-            (low, high), [Fault(~(low <= high).all(), "action_bounds must have low ≤ high.")]
-        )
-        if horizon is None and (terminal_reward is not None or self.depends_on_time):
-            raise ValueError(
-                "Without a horizon there is no terminal reward, and nothing may depend on t."
-            )
-
-    @property
-    def action_size(self) -> int:
-        return self.low.shape[-1]
+        self._limit(discount_rate, action_bounds, size)
+        self._end(terminal_reward, examples["x"], self.depends_on_time)
 
     @property
     def depends_on_time(self) -> bool:
         return any(f.varies_with(0) for f in (self.drift, self.diffusion, self.reward))
 
-    def duration(self) -> Scalar:
-        """The horizon, or the time after which discounting leaves 1e-4."""
-        if self.horizon is not None:
-            return self.horizon
-        return math.log(1e4) / self.discount_rate
+    def draw(self, key: Array, shape: tuple[int, ...]) -> Array:
+        return jax.random.normal(key, (*shape, self.noise_size), self.dtype)
 
-    def require_end(self, verb: str) -> None:
-        if self.horizon is None and not is_traced(self.discount_rate) and not self.discount_rate:
-            raise ValueError(
-                f"{verb} needs a horizon or a discount rate. For the long-run average, use "
-                "solve_grid."
-            )
-
-    def bounded(self, free: Array) -> Array:
-        """Any vector, mapped smoothly into the bounds."""
-        below, above = jnp.isfinite(self.low), jnp.isfinite(self.high)
-        low, high = jnp.where(below, self.low, 0), jnp.where(above, self.high, 0)
-        soft = jax.nn.softplus(free)
-        cases = [low + (high - low) * jax.nn.sigmoid(2 * free), low + soft, high + free - soft]
-        return jnp.select([below & above, below, above], cases, free)
+    def move(self, t: Scalar, x: State, a: Array, dt: Scalar, noise: Array) -> tuple[State, Scalar]:
+        return self.advance(t, x, dt, jnp.sqrt(dt) * noise, a), self.reward(t, x, a)
 
 
 class SemilinearPDE(AbstractDiffusion):
@@ -285,3 +302,27 @@ def check_kind(problem: Any, verb: str, *kinds: type) -> None:
         )
     if problem.initial.ndim != 1:  # type: ignore
         raise ValueError(f"This is a batch of problems. {verb} takes one; use jax.vmap.")
+
+
+def as_candidates(problem: AbstractControl, actions: Any) -> Float[Array, "n k"]:
+    """A finite set of actions."""
+    actions = as_floats("actions", actions, problem.dtype)
+    actions = actions[:, None] if actions.ndim == 1 and problem.action_size == 1 else actions
+    if actions.shape[1:] != (problem.action_size,) or not len(actions):
+        raise ValueError(f"actions must be [n, {problem.action_size}], got shape {actions.shape}.")
+    message = "Candidate {row}, which begins {value:.6g}, is outside action_bounds."
+    fault = Fault(problem.bounds.exclude(actions), message, ["row"], value=actions[:, 0])
+    return jnp.asarray(enforce(actions, [fault]))
+
+
+def as_point(problem: AbstractProcess, t: Any, x: Any) -> tuple[Scalar, State]:
+    """The arguments of a result's policy or value function."""
+    t, x = jnp.asarray(t, problem.dtype), jnp.atleast_1d(jnp.asarray(x, problem.dtype))
+    if problem.initial.ndim > 1:
+        raise ValueError("This is a batch of results. Call its functions under jax.vmap.")
+    if t.ndim or x.shape != problem.initial.shape:
+        raise ValueError(
+            f"This takes one time and one state {problem.initial.shape}, got {t.shape} and "
+            f"{x.shape}. For many, use jax.vmap."
+        )
+    return t, x

@@ -217,6 +217,10 @@ def positive(name: str, value: Any, dtype: Any = None) -> Any:
     return number(name, value, lambda x: (x > 0) & (x < np.inf), "positive and finite", dtype)
 
 
+def not_negative(name: str, value: Any, dtype: Any = None) -> Any:
+    return number(name, value, lambda x: (x >= 0) & (x < np.inf), "finite and not negative", dtype)
+
+
 def fraction(name: str, value: Any, dtype: Any = None) -> Any:
     return number(name, value, lambda x: (x >= 0) & (x <= 1), "between 0 and 1", dtype)
 

@@ -13,7 +13,7 @@ from rlcontrol.core.closures import Closure
 
 class Optimiser(eqx.Module):
     first: PyTree
-    update: Closure
+    change: Closure
 
     def __init__(self, transformation: Any, parameters: PyTree) -> None:
         if not hasattr(transformation, "init") or not hasattr(transformation, "update"):
@@ -26,13 +26,14 @@ class Optimiser(eqx.Module):
         def update(gradient: PyTree, state: PyTree, parameters: PyTree) -> tuple[PyTree, PyTree]:
             changes, later = transformation.update(gradient, state, parameters)
             later = jax.tree.map(lambda new, old: new.astype(old.dtype), later, state)
-            return optax.apply_updates(parameters, changes), later
+            return jax.tree.map(lambda x, p: x.astype(p.dtype), changes, parameters), later
 
-        self.update = Closure(update, parameters, self.first, parameters)
+        self.change = Closure(update, parameters, self.first, parameters)
 
     def step(self, gradient: PyTree, state: PyTree, parameters: PyTree) -> tuple[PyTree, PyTree]:
         """The parameters after a step down the gradient, and the optimiser's state."""
-        return self.update(gradient, state, parameters)
+        changes, state = self.change(gradient, state, parameters)
+        return optax.apply_updates(parameters, changes), state
 
 
 def chosen(optimizer: Any, learning_rate: Any, default: Any, **options: Any) -> Any:

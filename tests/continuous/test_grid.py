@@ -21,7 +21,7 @@ def problem(**changes):
 def test_riccati_gives_the_published_figures():
     lq = examples.lq()
     np.testing.assert_allclose(
-        lq.curvatures[0], [[1.680308, 0.378804], [0.378804, 0.846732]], atol=1e-5
+        -lq.forms[0, :2, :2], [[1.680308, 0.378804], [0.378804, 0.846732]], atol=1e-5
     )
     np.testing.assert_allclose(lq.policy(0.0, [1.0, 1.0]), -0.343889 - 0.768687, atol=1e-5)
     np.testing.assert_allclose(

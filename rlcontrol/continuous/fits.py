@@ -1,0 +1,171 @@
+"""What the continuous-time learners return, and measuring it on fresh paths."""
+
+import dataclasses
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Scalar
+
+from rlcontrol.continuous.learners import AbstractDiffusionLearner, Learning, Parameters
+from rlcontrol.continuous.paths import mean_and_error
+from rlcontrol.continuous.policies import AbstractLaw
+from rlcontrol.continuous.problems import as_point
+from rlcontrol.continuous.regimes import Replay
+from rlcontrol.core.checks import ConvergenceError, Fault, checked
+from rlcontrol.core.training import Run, train
+from rlcontrol.learning.fit import Loop
+
+# The rounds over which a discounted run is followed, at most.
+_MOST_ROUNDS = 16
+
+
+class Fit(eqx.Module):
+    """What a continuous-time learner found. Its methods take one time and one state.
+
+    Attributes:
+        value: The learned policy's value at time 0 in `initial`, or its long-run average reward,
+            with the entropy bonus and at the time step used. It is measured on fresh paths; from
+            a recording, it is the critic's estimate.
+        standard_error: Of `value`, from sampling; None from a recording.
+        history: The critic's estimate of `value` after each update.
+        terminal_mean: The mean last state of those fresh paths, [d]; None without a horizon.
+
+    Example:
+        >>> lq = rl.continuous.examples.lq()
+        >>> fit = rl.continuous.q_learning(lq.problem, temperature=0.1, updates=5, key=jax.random.key(0))
+        >>> fit.policy(0.0, [1, 0]).shape, fit.distribution(0.0, [1, 0]).covariance.shape
+        ((1,), (1, 1))
+    """
+
+    value: Scalar
+    standard_error: Any
+    terminal_mean: Any
+    history: Any
+    run: Run
+    learner: AbstractDiffusionLearner
+
+    @property
+    def parameters(self) -> Parameters:
+        """The learned "critic" and "actor", and the "gain" or "multiplier" if there is one."""
+        found, learner = self.run.state.average, self.learner
+        return found | {
+            "critic": learner.critic.shown(found["critic"]),
+            "actor": learner.actor.shown(found["actor"]),
+        }
+
+    def policy(self, t: Any, x: Any) -> Array:
+        """The mean action, or the likeliest of finite ones."""
+        return self.distribution(t, x).centre
+
+    def distribution(self, t: Any, x: Any) -> Any:
+        """The `Gaussian` or `Gibbs` that actions are drawn from."""
+        return _law(self.learner, self.run.state, *as_point(self.learner.problem, t, x))
+
+    def value_function(self, t: Any, x: Any) -> Scalar:
+        """The critic's J(t, x). For a long-run average, only its differences mean something."""
+        return _value(self.learner, self.run.state, *as_point(self.learner.problem, t, x))
+
+    def q_function(self, t: Any, x: Any, a: Any) -> Scalar:
+        """temperature · log π(a | t, x), which estimates the rate of advantage."""
+        return self.learner.temperature * self.distribution(t, x).log_density(a)
+
+    def __repr__(self) -> str:
+        return (
+            f"Fit(value={self.value!s}, standard_error={self.standard_error!s}, "
+            f"after {self.run.rounds!s} updates)"
+        )
+
+
+@jax.jit
+def _law(learner: AbstractDiffusionLearner, state: Learning, t: Scalar, x: Array) -> AbstractLaw:
+    return jax.tree.map(lambda y: y[0], learner.laws(state.average, state.scales)(t, x[None]))
+
+
+@jax.jit
+def _value(learner: AbstractDiffusionLearner, state: Learning, t: Scalar, x: Array) -> Scalar:
+    value = learner.values(state.average, state.scales, t, x[None])[0]
+    return learner.with_level(state.average, value)
+
+
+def fitted(
+    learner: AbstractDiffusionLearner, updates: int, key: Array, paths: int, loop: Loop
+) -> Fit:
+    run, history = train(learner, updates=updates, key=key, **loop)
+    return Fit(*_measured(learner, run.state, key, paths=paths), history, run, learner)
+
+
+def _returns(
+    learner: AbstractDiffusionLearner, state: Learning, paths: int, key: Array
+) -> tuple[Array, Array]:
+    """The returns of independent paths, and their mean last state."""
+    problem, parameters, length = learner.problem, state.average, learner.steps * learner.dt
+    rate, states, rounds = problem.discount_rate, learner.starts(paths), 1
+    if problem.horizon is None:
+        # An average is measured from where training left the paths, since those have settled.
+        states = jnp.where(rate > 0, states, jnp.resize(state.states, states.shape))
+        rounds = jnp.where(rate > 0, jnp.minimum(jnp.ceil(5 / (rate * length)), _MOST_ROUNDS), 1)
+        rounds = rounds.astype(jnp.int32)
+
+    def follow(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        batch = learner.sampled(
+            parameters, state.scales, carry[0], jax.random.fold_in(key, index), 1
+        )
+        errors = learner.assessed(parameters, state.scales, batch)
+        discounts = jnp.exp(-rate * (index.astype(length.dtype) * length + batch.times))
+        if problem.horizon is None:
+            # What is left of a discounted run is taken to repeat the later half of these rounds.
+            repeated = -jnp.expm1(-rate * length * (rounds - rounds // 2))
+            discounts /= jnp.where((rate > 0) & (index >= rounds // 2), repeated, 1)
+        return batch.last, carry[1] + (discounts[:, None] * errors).sum(0)
+
+    # Summed, the errors are what the return exceeds the critic's value by.
+    last, excess = jax.lax.fori_loop(
+        jnp.int32(0), jnp.int32(rounds), follow, (states, jnp.zeros(paths, problem.dtype))
+    )
+    if problem.horizon is None:
+        excess /= jnp.where(rate > 0, 1, length)
+    return learner.summary(state) + excess, last.mean(0)
+
+
+@checked
+def _measured(
+    learner: AbstractDiffusionLearner, state: Learning, key: Array, *, paths: int
+) -> tuple[tuple, list[Fault]]:
+    found, worse = (learner.summary(state), None, None), False
+    if not isinstance(learner, Replay):
+        size = min(paths, 1024)
+        keys = jax.random.split(jax.random.fold_in(key, 2**31 - 1), -(-paths // size) + 1)
+
+        def chunk(inputs: tuple[Array, Array]) -> tuple[Array, Array]:
+            # The first chunk is for the untrained policy.
+            actor = jax.tree.map(
+                lambda old, new: jnp.where(inputs[0] == 0, old, new),
+                learner.first["actor"],
+                state.average["actor"],
+            )
+            chosen = dataclasses.replace(state, average=state.average | {"actor": actor})
+            return _returns(learner, chosen, size, inputs[1])
+
+        returns, lasts = jax.lax.map(chunk, (jnp.arange(len(keys)), keys))
+        value, error = mean_and_error(returns[1:])
+        found = value, error, None if learner.problem.horizon is None else lasts[1:].mean(0)
+        worse = value + 4 * error < returns[0].mean() - returns[0].std()
+    numbers = [x for x in jax.tree.leaves((found, state.average))]
+    sound = jnp.array([jnp.isfinite(x).all() for x in numbers]).all()
+    advice = (
+        "Check that paths stay where the functions are defined (action_bounds can keep them "
+        "there), and that the optimum is finite. Or try more steps, more episodes, a smaller "
+        "action_scale, or a lower learning_rate."
+    )
+    return found, [
+        Fault(
+            ~sound, f"Training diverged: the result is not finite. {advice}", kind=ConvergenceError
+        ),
+        Fault(
+            jnp.asarray(worse),
+            f"Training diverged: the policy is far worse than the first one. {advice}",
+            kind=ConvergenceError,
+        ),
+    ]
