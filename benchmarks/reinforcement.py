@@ -75,7 +75,7 @@ def one_trajectory(key: Array, time_step: float, duration: float) -> Array:
     """Online q-learning on `ergodic_lq` with six parameters: slope, intercept and variance."""
     rates = optax.chain(
         optax.sgd(lambda step: 0.005 / (1 + step * time_step / 2000)),
-        optax.stateless(lambda x, _: x | {"actor": x["actor"] * jnp.array([5, 5, 15])}),
+        optax.stateless(lambda x, _: x | {"actor": x["actor"] * jnp.array([5, 5, 50])}),
     )
     fit = continuous.q_learning(
         examples.ergodic_lq().problem,
@@ -98,7 +98,7 @@ def one_trajectory(key: Array, time_step: float, duration: float) -> Array:
 def numpy_trajectory(count: int, dt: float = 0.1) -> np.ndarray:
     """The same learner as a loop, with its noise drawn beforehand."""
     actor, critic, gain, x = np.zeros(3), np.zeros(2), 0.0, 0.0
-    paces = TEMPERATURE * np.array([5, 5, 15])
+    paces = TEMPERATURE * np.array([5, 5, 50])
     for step, (own, shared) in enumerate(np.random.default_rng(0).normal(size=(count, 2))):
         spread = np.exp(actor[2] / 2)
         a = actor[0] * x + actor[1] + spread * own
@@ -144,7 +144,7 @@ def ordinary_trajectory(key: Array, rate: Array, dt: float, duration: float) -> 
     return policy(jax.lax.scan(block, ((w, zero, zero, zero), w), blocks)[0][1])
 
 
-def ordinary(duration: float = 10_000) -> None:
+def ordinary(duration: float = 20_000) -> None:
     """The median over five seeds of the worst of the three errors; Q-learning at its best rate."""
     keys, rates = jax.random.split(jax.random.key(0), 5), jnp.logspace(-4.5, -1.5, 7)
     for dt in (0.1, 0.01, 0.001):

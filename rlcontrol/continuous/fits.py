@@ -61,15 +61,23 @@ class Fit(eqx.Module):
 
     def distribution(self, t: Any, x: Any) -> Any:
         """The `Gaussian` or `Gibbs` that actions are drawn from."""
-        return _law(self.learner, self.run.state, *as_point(self.learner.problem, t, x))
+        return _law(self.learner, self.run.state, *self._point(t, x))
 
     def value_function(self, t: Any, x: Any) -> Scalar:
         """The critic's J(t, x). For a long-run average, only its differences mean something."""
-        return _value(self.learner, self.run.state, *as_point(self.learner.problem, t, x))
+        return _value(self.learner, self.run.state, *self._point(t, x))
 
     def q_function(self, t: Any, x: Any, a: Any) -> Scalar:
         """temperature · log π(a | t, x), which estimates the rate of advantage."""
         return self.learner.temperature * self.distribution(t, x).log_density(a)
+
+    def _point(self, t: Any, x: Any) -> tuple[Scalar, Array]:
+        problem = self.learner.problem
+        t, x = as_point(problem, t, x)
+        # Polynomials in time mean nothing outside the horizon.
+        return jnp.zeros((), t.dtype) if problem.horizon is None else jnp.clip(
+            t, 0, problem.horizon
+        ), x
 
     def __repr__(self) -> str:
         return (
@@ -93,7 +101,8 @@ def fitted(
     learner: AbstractDiffusionLearner, updates: int, key: Array, paths: int, loop: Loop
 ) -> Fit:
     run, history = train(learner, updates=updates, key=key, **loop)
-    return Fit(*_measured(learner, run.state, key, paths=paths), history, run, learner)
+    value, error, terminal_mean = _measured(learner, run.state, key, paths=paths)
+    return Fit(value, error, terminal_mean, history, run, learner)
 
 
 def _returns(
@@ -152,7 +161,7 @@ def _measured(
         value, error = mean_and_error(returns[1:])
         found = value, error, None if learner.problem.horizon is None else lasts[1:].mean(0)
         worse = value + 4 * error < returns[0].mean() - returns[0].std()
-    numbers = [x for x in jax.tree.leaves((found, state.average))]
+    numbers = jax.tree.leaves((found, state.average))
     sound = jnp.array([jnp.isfinite(x).all() for x in numbers]).all()
     advice = (
         "Check that paths stay where the functions are defined (action_bounds can keep them "

@@ -67,7 +67,9 @@ class OwnForm(AbstractForm):
             raise ValueError(f"{name} must be a Form(function, parameters), got {form!r}.")
         (function, parameters), dtype = form, problem.dtype
         check_arguments(name, function, "parameters", "t", "x")
-        weights, others = eqx.partition(parameters, eqx.is_inexact_array_like)
+        weights, others = eqx.partition(
+            parameters, lambda x: isinstance(x, float) or eqx.is_inexact_array(x)
+        )
         if not jax.tree.leaves(weights):
             raise ValueError(f"The {name}'s parameters hold no floats to learn; write 0.0, not 0.")
         weights = jax.tree.map(lambda x: jnp.asarray(x, dtype), weights)

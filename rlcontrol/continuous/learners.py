@@ -150,6 +150,11 @@ class AbstractDiffusionLearner(AbstractLearner):
         later = jnp.vstack([values[1:], end])
         return self.errors(parameters, values, later, batch.steps, batch.gaps)
 
+    def misses(self, errors: ByStep, gaps: Array) -> ByStep:
+        """What the return from each step exceeds the critic's value by."""
+        decays = jnp.exp(-self.problem.discount_rate * gaps)
+        return martingales.decayed_sums(errors, decays, reverse=True)
+
     def trace_decays(self, gaps: Array) -> Array:
         if self.trace_decay is None:
             return 0 * gaps
@@ -186,9 +191,13 @@ class AbstractDiffusionLearner(AbstractLearner):
         return jax.vmap(lambda law, choice: law.log_weight(choice))(laws, seen.choices)
 
     def shortfall(self, last: States) -> Scalar:
+        assert self.target is not None
         return self.target - last[:, 0].mean()
 
-    def climbed(self, state: Learning, direction: Parameters) -> Learning:
+    def climbed(
+        self, state: Learning, direction: Parameters, times: Array, states: Array, misses: ByStep
+    ) -> Learning:
+        """The state after a step in this direction, which came from these misses in these states."""
         old, scales = state.parameters, state.scales
         whitened = direction | {"actor": self.actor.whitened(direction["actor"], scales)}
         change, optimiser = self.optimiser.change(
@@ -196,15 +205,9 @@ class AbstractDiffusionLearner(AbstractLearner):
         )
         change["critic"] = self.critic.step(change["critic"], direction["critic"], scales)
         change["actor"] = self.actor.step(change["actor"], direction["actor"], scales)
-        if "gain" in old and scales is not None and isinstance(self.critic, NetworkCritic):
-            change["gain"] *= scales.reward
-            if scales.newton is not None:
-                # The gain took the constant's place in the least squares.
-                direct = change["critic"]["direct"]
-                change["gain"], change["critic"]["direct"] = (
-                    direct[0, 0, 0],
-                    direct.at[0, 0, 0].set(0),
-                )
+        if isinstance(self.critic, NetworkCritic):
+            assert scales is not None
+            change |= self.critic.finished(change, scales, times, states, misses)
         if self.target is not None:
             start = self.problem.initial[0]
             reach = jnp.maximum(abs(old["multiplier"] - start), abs(self.target - start))
@@ -236,8 +239,7 @@ class AbstractDiffusionLearner(AbstractLearner):
         self, parameters: Parameters, scales: Scales, count: Any, batch: Batch, errors: ByStep
     ) -> Scales:
         """The scales after `count` rounds; -4 is the pilot, which counts in full."""
-        decays, share = jnp.exp(-self.problem.discount_rate * batch.gaps), 4 / (count + 8)
-        misses = martingales.decayed_sums(errors, decays, reverse=True)
+        misses, share = self.misses(errors, batch.gaps), 4 / (count + 8)
         value = misses.var() / 16 + misses.mean() ** 2
         reward = ((batch.steps.rewards - self.gain(parameters)) ** 2).mean()
         scales = scales.moved(share, batch.steps, value, reward)

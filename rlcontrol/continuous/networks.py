@@ -97,7 +97,7 @@ class Scales(NamedTuple):
         states, choices = seen.states, seen.choices
         centre = self.centre + share * (states.mean((0, 1)) - self.centre)
         spread = towards(self.spread, ((states - centre) ** 2).mean((0, 1)))
-        squares = (choices**2).mean((0, 1)) if choices.ndim == 3 else 1
+        squares = (choices**2).mean((0, 1)) if choices.ndim == 3 else self.action**2
         return self._replace(
             centre=centre,
             spread=spread_or_size(spread, centre),
@@ -223,6 +223,27 @@ class NetworkCritic(AbstractNetwork):
         if scales.newton is None:
             return change
         return change | {"direct": _times(scales.newton, direction["direct"])}
+
+    def finished(
+        self, change: dict[str, Any], scales: Scales, times: Array, states: Array, misses: Array
+    ) -> dict[str, Any]:
+        """The changes to the critic and to the gain, made safe."""
+        if scales.newton is None:
+            return {"gain": change["gain"] * scales.reward} if self.horizon is None else {}
+        direct, gain = change["critic"]["direct"], {}
+        if self.horizon is None:
+            # The gain took the constant's place in the least squares.
+            gain, direct = {"gain": direct[0, 0, 0]}, direct.at[0, 0, 0].set(0)
+
+        def moved(t: Scalar, states: States) -> Scalar:
+            features = _features(scales.standard(states), True)
+            return (((direct[0] * _powers(self, t)).sum(-1) @ features) ** 2).sum()
+
+        # The matrix knows nothing of a rare state, where the step could then be without limit.
+        size, room = jax.lax.map(lambda x: moved(*x), (times, states)).sum(), (misses**2).sum()
+        share = jnp.where(size > room, jnp.sqrt(room / size), 1)
+        gain = {name: share * x for name, x in gain.items()}
+        return gain | {"critic": change["critic"] | {"direct": share * direct}}
 
 
 class GaussianActor(AbstractActor):

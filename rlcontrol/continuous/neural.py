@@ -91,7 +91,7 @@ def spread_or_size(spread: Array, centre: Array) -> Array:
 
 def clock(problem: Any, t: Scalar) -> Scalar:
     """Time from -1 to 1; always 0 without a horizon."""
-    return 0 * t if problem.horizon is None else 2 * t / problem.horizon - 1
+    return jnp.zeros((), t.dtype) if problem.horizon is None else 2 * t / problem.horizon - 1
 
 
 def optimiser_for(

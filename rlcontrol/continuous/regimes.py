@@ -41,7 +41,8 @@ class Offline(AbstractDiffusionLearner):
         direction = jax.lax.scan(add, zero, (batch.times, batch.steps, weights))[0]
         if self.target is not None:
             direction["multiplier"] = self.shortfall(batch.last)
-        state = self.climbed(state, direction)
+        misses = self.misses(errors, batch.gaps)
+        state = self.climbed(state, direction, batch.times, batch.steps.states, misses)
         return self.after_round(state, round, restart_key, batch, errors)
 
 
@@ -125,6 +126,7 @@ class Online(AbstractDiffusionLearner):
             )
             direction["critic"] = jax.tree.map(lambda x: (x.T * weights).mean(-1).T, traces)
         if self.target is not None:
-            direction["multiplier"] = ends * self.shortfall(moved)
-        state = dataclasses.replace(self.climbed(state, direction), states=moved, traces=traces)
+            direction["multiplier"] = jnp.where(ends, self.shortfall(moved), 0)  # type: ignore
+        state = self.climbed(state, direction, t[None], state.states[None], errors[None])
+        state = dataclasses.replace(state, states=moved, traces=traces)
         return state, (seen, errors)

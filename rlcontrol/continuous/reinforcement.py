@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any, Unpack
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Scalar
@@ -70,6 +71,8 @@ def policy_evaluation(
     """
     check_kind(problem, "policy_evaluation", ControlProblem, Simulator)
     actor = GivenPolicy(None, as_policy(policy, problem))
+    if problem.horizon is None and any(jax.tree.leaves(actor.policy.varies_with(0))):
+        raise ValueError("Without a horizon, the policy may not depend on t.")
     temperature = not_negative("temperature", temperature, problem.dtype)
     return _learn(problem, actor, None, temperature, key, 1, None, **options)
 
@@ -261,7 +264,9 @@ def _learn(
         target=target,
         dt=dt,
         first=first,
-        optimiser=_optimiser(first, optimizer, learning_rate, steps if online else 1),
+        optimiser=_optimiser(
+            first, optimizer, learning_rate, steps if online else 1, isinstance(problem, Recording)
+        ),
         steps=steps,
         episodes=episodes,
         group=math.gcd(group, episodes),
@@ -271,12 +276,15 @@ def _learn(
     return fitted(learner, updates, as_key(key), as_count("paths", paths, 2), loop)  # type: ignore
 
 
-def _optimiser(first: Any, optimizer: Any, learning_rate: Any, per_round: int) -> Optimiser:
+def _optimiser(
+    first: Any, optimizer: Any, learning_rate: Any, per_round: int, replay: bool
+) -> Optimiser:
     """By default, Adam at a rate that falls slowly: averaging the weights does the rest."""
 
     def schedule(count: Array) -> Array:
         # Adam's steps have one size, so many noisy ones go as far as one does by their root.
-        return 0.03 / jnp.sqrt(per_round + count / 50)
+        # From a recording, the weights' jitter would bias the value, so the rate falls faster.
+        return 0.03 / (per_round + count / 50) ** (1 if replay else 0.5)
 
     # Gradients shrink by orders of magnitude at first, so their size is soon forgotten.
     memory = 1 - 0.1 / per_round

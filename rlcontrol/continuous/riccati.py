@@ -281,7 +281,7 @@ def _solved(
     with jax.default_matmul_precision("highest"):
         if steps is None:
             length = problem.horizon
-            if endless:
+            if length is None:
                 length = 40 / jnp.where(averaged, abs(m.drift).max() / 25, rate)
             # Denser near the horizon, where a heavy terminal cost changes fast.
             left = length * jnp.linspace(0, 1, _TIMES, dtype=dtype) ** 2

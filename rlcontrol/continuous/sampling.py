@@ -129,10 +129,11 @@ def _simulate(
         "functions are defined, and that a policy's covariance is positive."
     )
     fault = Fault(~jnp.isfinite(returns) | ~jnp.isfinite(last).all(1), message, ["path"])
-    by_path = (jnp.vstack([seen.states, last[None]]), seen.actions, seen.rewards)
     found = SamplePaths(
         times,
-        *(x.swapaxes(0, 1) for x in by_path),
+        jnp.vstack([seen.states, last[None]]).swapaxes(0, 1),
+        seen.actions.swapaxes(0, 1),
+        seen.rewards.T,
         None if problem.horizon is None else final,
         returns,
         *mean_and_error(returns),
