@@ -6,10 +6,16 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import matplotlib
 import numpy as np
 import pytest
 
 import rlcontrol as rl
+
+# One needs Triton, and the other is a script.
+collect_ignore = ["rlcontrol/planning/triton_induction.py", "tests/planning/interpreted_kernel.py"]
+matplotlib.use("agg")
+matplotlib.rcParams["figure.max_open_warning"] = 0
 
 # The tests spend their time compiling, which this halves. Newer JAX is tested as it comes.
 if jax.__version_info__ < (0, 11):

@@ -157,13 +157,18 @@ class Greedy(AbstractChoice):
         return _greedy(q, 0, (scrambled * min(len(q), 2**16) >> 15).astype(jnp.int32))
 
 
+def tie_share(dtype: Any) -> float:
+    """Values that differ by less than this share of their size are tied."""
+    return 4 * unit_roundoff(dtype)
+
+
 def _greedy(q: ByAction, slack: Any, first: Array | None) -> tuple[Values, Array]:
     """The maximum, and the lowest action that ties with it, from `first` on if there is one."""
     actions = len(q)
     # Written out, a short maximum fuses with its neighbours into one vector loop.
     unroll = on_cpu() and actions <= 32
     best = functools.reduce(jnp.maximum, q) if unroll else q.max(0)
-    enough = best - (4 * unit_roundoff(q.dtype) * jnp.abs(best) + slack)
+    enough = best - (tie_share(q.dtype) * jnp.abs(best) + slack)
 
     def rank(q: Array, action: Any) -> Array:
         place = action if first is None else jnp.where(action < first, action + actions, action)

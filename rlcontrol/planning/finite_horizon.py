@@ -23,7 +23,8 @@ from rlcontrol.core.arrays import row, with_row
 from rlcontrol.core.batching import anywhere
 from rlcontrol.models.kernels import Values
 from rlcontrol.objectives import FiniteHorizon
-from rlcontrol.planning.backup import Lookahead, Problem, taken
+from rlcontrol.planning import gpu_kernel
+from rlcontrol.planning.backup import Greedy, Lookahead, Problem, taken
 from rlcontrol.planning.solution import Settings, Solution
 
 Timeline = Float[Array, "T+1 S"]
@@ -119,7 +120,10 @@ def _induct(
 
         known = first if fixed is None else fixed
         begin = _Block(values, tables, jnp.abs(values), known.terms, _fixed_noise(problem, known))
-        end = jax.lax.fori_loop(0, count, step, begin)
+        if fixed is not None and anchor is None and gpu_kernel.serves(problem):
+            end = _on_chip(fixed, begin)
+        else:
+            end = jax.lax.fori_loop(0, count, step, begin)
         peak = largest(end.peak)
         # The reward of an action that matters is at most twice the peak, and may be rounded.
         per_step = rounding(end.terms, peak) * (1 if known.sizes is None else 3) + end.noise
@@ -143,6 +147,22 @@ def _induct(
     _, _, tables, _, bound = jax.lax.fori_loop(0, -(-horizon // block), next_block, carry)
     scale = largest(tables.values)
     return tables, bound + rounding(2, scale), scale
+
+
+def _on_chip(lookahead: Lookahead, begin: _Block) -> _Block:
+    """A whole greedy induction, which under `vmap` is the GPU kernel."""
+    horizon = len(begin.tables.policy)
+
+    def plain(lookahead: Lookahead, final: Values) -> tuple[Array, Array]:
+        def step(values: Values, _: None) -> tuple:
+            found = Greedy().choose(lookahead(values), lookahead.terminal)
+            return found[0], found
+
+        return jax.lax.scan(step, final, length=horizon, reverse=True)[1]
+
+    values, policy = gpu_kernel.when_batched(plain, horizon)(lookahead, begin.values)
+    tables = _Tables(jnp.vstack([values, begin.values]), policy)
+    return begin._replace(values=values[0], tables=tables, peak=tables.values)
 
 
 def _fixed_noise(problem: Problem, lookahead: Lookahead) -> Scalar:
