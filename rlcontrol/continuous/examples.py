@@ -12,9 +12,27 @@ from rlcontrol.continuous.problems import ControlProblem, SemilinearPDE
 from rlcontrol.continuous.riccati import LinearQuadratic, linear_quadratic
 from rlcontrol.core.arrays import as_count
 
+__all__ = [
+    "Known",
+    "allen_cahn",
+    "cosine",
+    "default_risk",
+    "ergodic_lq",
+    "execution",
+    "hjb",
+    "lq",
+    "mean_variance",
+    "merton",
+]
+
 
 class Known(NamedTuple):
-    """A problem, its value at time 0 in `initial`, and its best `policy(t, x)`."""
+    """A problem, its value at time 0 in `initial`, and its best `policy(t, x)`.
+
+    Example:
+        >>> rl.continuous.examples.merton().problem
+        ControlProblem(d=1, k=1, float32, horizon=1, discount_rate=0)
+    """
 
     problem: Any
     value: Any

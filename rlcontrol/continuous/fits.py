@@ -14,6 +14,7 @@ from rlcontrol.continuous.policies import AbstractLaw
 from rlcontrol.continuous.problems import as_point
 from rlcontrol.continuous.regimes import Replay
 from rlcontrol.core.checks import ConvergenceError, Fault, checked
+from rlcontrol.core.labels import summary
 from rlcontrol.core.training import Run, train
 from rlcontrol.learning.fit import Loop
 
@@ -31,6 +32,7 @@ class Fit(eqx.Module):
         standard_error: Of `value`, from sampling; None from a recording.
         history: The critic's estimate of `value` after each update.
         terminal_mean: The mean last state of those fresh paths, [d]; None without a horizon.
+        terminal_variance: Its variance, likewise.
 
     Example:
         >>> lq = rl.continuous.examples.lq()
@@ -42,6 +44,7 @@ class Fit(eqx.Module):
     value: Scalar
     standard_error: Any
     terminal_mean: Any
+    terminal_variance: Any
     history: Any
     run: Run
     learner: AbstractDiffusionLearner
@@ -80,9 +83,10 @@ class Fit(eqx.Module):
         ), x
 
     def __repr__(self) -> str:
-        return (
-            f"Fit(value={self.value!s}, standard_error={self.standard_error!s}, "
-            f"after {self.run.rounds!s} updates)"
+        names = ["value", "standard_error"]
+        names += [] if self.learner.target is None else ["terminal_mean", "terminal_variance"]
+        return summary(
+            self, **{name: getattr(self, name) for name in names}, updates=self.run.rounds
         )
 
 
@@ -101,14 +105,14 @@ def fitted(
     learner: AbstractDiffusionLearner, updates: int, key: Array, paths: int, loop: Loop
 ) -> Fit:
     run, history = train(learner, updates=updates, key=key, **loop)
-    value, error, terminal_mean = _measured(learner, run.state, key, paths=paths)
-    return Fit(value, error, terminal_mean, history, run, learner)
+    measured = _measured(learner, run.state, key, paths=paths)
+    return Fit(**measured, history=history, run=run, learner=learner)
 
 
 def _returns(
     learner: AbstractDiffusionLearner, state: Learning, paths: int, key: Array
 ) -> tuple[Array, Array]:
-    """The returns of independent paths, and their mean last state."""
+    """The returns of independent paths, and their last states."""
     problem, parameters, length = learner.problem, state.average, learner.steps * learner.dt
     rate, states, rounds = problem.discount_rate, learner.starts(paths), 1
     if problem.horizon is None:
@@ -135,46 +139,66 @@ def _returns(
     )
     if problem.horizon is None:
         excess /= jnp.where(rate > 0, 1, length)
-    return learner.summary(state) + excess, last.mean(0)
+    return learner.summary(state) + excess, last
+
+
+def _fresh(learner: AbstractDiffusionLearner, state: Learning, key: Array, paths: int) -> tuple:
+    """The returns of the untrained policy; and the returns and last states of the trained one."""
+    size = min(paths, 1024)
+    keys = jax.random.split(jax.random.fold_in(key, 2**31 - 1), -(-paths // size) + 1)
+
+    def chunk(inputs: tuple[Array, Array]) -> tuple[Array, Array]:
+        actor = jax.tree.map(
+            lambda old, new: jnp.where(inputs[0] == 0, old, new),
+            learner.first["actor"],
+            state.average["actor"],
+        )
+        chosen = dataclasses.replace(state, average=state.average | {"actor": actor})
+        return _returns(learner, chosen, size, inputs[1])
+
+    returns, lasts = jax.lax.map(chunk, (jnp.arange(len(keys)), keys))
+    return returns[0], returns[1:], lasts[1:].reshape(-1, lasts.shape[-1])
 
 
 @checked
 def _measured(
     learner: AbstractDiffusionLearner, state: Learning, key: Array, *, paths: int
-) -> tuple[tuple, list[Fault]]:
-    found, worse = (learner.summary(state), None, None), False
+) -> tuple[dict[str, Any], list[Fault]]:
+    found: dict[str, Any] = dict.fromkeys(["standard_error", "terminal_mean", "terminal_variance"])
+    found["value"], faults = learner.summary(state), []
     if not isinstance(learner, Replay):
-        size = min(paths, 1024)
-        keys = jax.random.split(jax.random.fold_in(key, 2**31 - 1), -(-paths // size) + 1)
+        untrained, returns, lasts = _fresh(learner, state, key, paths)
+        (value, error), (first, first_error) = mean_and_error(returns), mean_and_error(untrained)
+        found |= {"value": value, "standard_error": error}
+        # A handful of paths cannot tell their own error.
+        worse = (paths >= 32) & (
+            value < first - 5 * jnp.hypot(error, first_error) - 1e-4 * abs(first)
+        )
+        faults = [_diverged(worse, "the policy is worse than the untrained one")]
+        if learner.problem.horizon is not None:
+            found |= {"terminal_mean": lasts.mean(0), "terminal_variance": lasts.var(0)}
+        if learner.target is not None:
+            faults.append(_off_target(learner.target, learner.problem.initial[0], lasts[:, 0]))
+    sound = jnp.array(
+        [jnp.isfinite(x).all() for x in jax.tree.leaves((found, state.average))]
+    ).all()
+    return found, [_diverged(~sound, "the result is not finite"), *faults]
 
-        def chunk(inputs: tuple[Array, Array]) -> tuple[Array, Array]:
-            # The first chunk is for the untrained policy.
-            actor = jax.tree.map(
-                lambda old, new: jnp.where(inputs[0] == 0, old, new),
-                learner.first["actor"],
-                state.average["actor"],
-            )
-            chosen = dataclasses.replace(state, average=state.average | {"actor": actor})
-            return _returns(learner, chosen, size, inputs[1])
 
-        returns, lasts = jax.lax.map(chunk, (jnp.arange(len(keys)), keys))
-        value, error = mean_and_error(returns[1:])
-        found = value, error, None if learner.problem.horizon is None else lasts[1:].mean(0)
-        worse = value + 4 * error < returns[0].mean() - returns[0].std()
-    numbers = jax.tree.leaves((found, state.average))
-    sound = jnp.array([jnp.isfinite(x).all() for x in numbers]).all()
-    advice = (
-        "Check that paths stay where the functions are defined (action_bounds can keep them "
-        "there), and that the optimum is finite. Or try more steps, more episodes, a smaller "
-        "action_scale, or a lower learning_rate."
+def _diverged(where: Array, sign: str) -> Fault:
+    message = (
+        f"Training diverged: {sign}. Check that paths stay where the functions are defined "
+        "(action_bounds can keep them there), and that the optimum is finite. Or try more steps, "
+        "updates or episodes, a smaller action_scale, or a lower learning_rate."
     )
-    return found, [
-        Fault(
-            ~sound, f"Training diverged: the result is not finite. {advice}", kind=ConvergenceError
-        ),
-        Fault(
-            jnp.asarray(worse),
-            f"Training diverged: the policy is far worse than the first one. {advice}",
-            kind=ConvergenceError,
-        ),
-    ]
+    return Fault(where, message, kind=ConvergenceError)
+
+
+def _off_target(target: Scalar, start: Scalar, wealth: Array) -> Fault:
+    mean, error = mean_and_error(wealth)
+    message = (
+        "The mean final wealth is {mean:.6g}, which misses the target. Either the market and the "
+        "action_bounds cannot reach it, or it takes more updates."
+    )
+    missed = abs(mean - target) > 5 * error + 0.1 * abs(target - start) + 1e-3 * abs(target)
+    return Fault(missed, message, kind=ConvergenceError, mean=mean)

@@ -18,6 +18,7 @@ from rlcontrol.core.arrays import as_count, as_floats, is_traced
 from rlcontrol.core.batching import over_all_pairs
 from rlcontrol.core.checks import Fault, checked, collecting, enforce
 from rlcontrol.core.closures import Closure, spec
+from rlcontrol.core.labels import summary
 from rlcontrol.core.memory import require_memory
 from rlcontrol.models.base import AbstractModel
 from rlcontrol.models.sparse import SparseMDP
@@ -33,7 +34,7 @@ class GridSolution(eqx.Module):
 
     Attributes:
         value: At time 0 in `initial`; for a long-run average, the reward per unit of time.
-        values: [K + 1, *grid] over a horizon, otherwise [*grid].
+        values: Shaped like the grid; over a horizon, with K + 1 times first.
         dt: The time step.
         scheme: "stencil" or "semi_lagrangian".
         model: The chain: the nodes in row-major order, then a sink.
@@ -59,7 +60,7 @@ class GridSolution(eqx.Module):
     scheme: str = eqx.field(static=True)
 
     def __repr__(self) -> str:
-        return f"GridSolution(value={self.value}, grid={self.box.shape}, scheme={self.scheme!r})"
+        return summary(self, f"grid={self.box.shape}", self.scheme, value=self.value)
 
     @property
     def values(self) -> Array:

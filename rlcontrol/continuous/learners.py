@@ -218,7 +218,7 @@ class AbstractDiffusionLearner(AbstractLearner):
     def init(self, key: Array) -> Learning:
         parameters, scales, one = self.first, None, jnp.ones_like(self.dt)
         if self.scaled:
-            scales = Scales.plain(self.problem)
+            scales = Scales.plain(self.problem, self.geometric(key))
             batch = self.pilot(scales, key)
             rate = (batch.steps.rewards - self.temperature * batch.steps.log_densities).mean()
             ends = batch.final is not None and self.target is None
@@ -231,6 +231,28 @@ class AbstractDiffusionLearner(AbstractLearner):
             )
         states = self.starts(self.episodes)
         return Learning(parameters, parameters, self.optimiser.first, scales, one, states, None)
+
+    def geometric(self, key: Array) -> Array:
+        """The entries of the state that stay at zero once there, as wealth and populations do."""
+        problem, size = self.problem, len(self.problem.initial)
+        action, noise = (
+            problem.bounds.squash(jnp.full(problem.action_size, 0.3, problem.dtype)),
+            problem.draw(key, (8,)),
+        )
+
+        def stays(entry: Array) -> Array:
+            zeroed = jnp.where(jnp.arange(size) == entry, 0, problem.initial)
+            step = jax.vmap(
+                lambda x, w: problem.move(0 * self.dt, x, action, self.dt, w)[0], (None, 0)
+            )
+            moves = step(problem.initial, noise)[:, entry]
+            return (
+                (step(zeroed, noise)[:, entry] == 0).all()
+                & (moves > 0).all()
+                & (jnp.ptp(moves) > 0)
+            )
+
+        return (problem.initial > 0) & jax.lax.map(stays, jnp.arange(size))
 
     def pilot(self, scales: Scales, key: Array) -> Batch:
         return self.sampled(self.first, scales, self.starts(256), key, 1)

@@ -64,6 +64,8 @@ def _substituted(weights: Float[Array, "... f"], slope: State, shift: State) -> 
 class Scales(NamedTuple):
     """Where states lie, and how large actions, values and rewards are. They follow the paths."""
 
+    # Where positive, that entry grows by multiplication, and is taken in logarithms above this.
+    floor: State
     centre: State
     spread: State
     action: Float[Array, " k"]
@@ -80,13 +82,21 @@ class Scales(NamedTuple):
     newton: Any = None
 
     @classmethod
-    def plain(cls, problem: AbstractControl) -> "Scales":
+    def plain(cls, problem: AbstractControl, geometric: Array) -> "Scales":
         state, one = jnp.ones_like(problem.initial), jnp.ones((), problem.dtype)
-        return cls(0 * state, state, jnp.ones_like(problem.bounds.low), one, one, 0 * one, 0 * one)
+        floor = jnp.where(geometric, 1e-9 * problem.initial, 0)
+        return cls(
+            floor, 0 * state, state, jnp.ones_like(problem.bounds.low), one, one, 0 * one, 0 * one
+        )
+
+    def warped(self, states: Array) -> Array:
+        return jnp.where(
+            self.floor > 0, jnp.log(jnp.maximum(states, self.floor + (self.floor == 0))), states
+        )
 
     def standard(self, states: States) -> Float[Array, "d N"]:
         """With the paths last, every loop over them is a long one."""
-        return ((states - self.centre) / self.spread).T
+        return ((self.warped(states) - self.centre) / self.spread).T
 
     def moved(self, share: Scalar, seen: Steps, value: Scalar, reward: Scalar) -> "Scales":
         """A share of the way to those of these steps. `value` and `reward` are mean squares."""
@@ -94,7 +104,7 @@ class Scales(NamedTuple):
         def towards(old: Array, square: Array) -> Array:
             return jnp.sqrt((1 - share) * old**2 + share * square)
 
-        states, choices = seen.states, seen.choices
+        states, choices = self.warped(seen.states), seen.choices
         centre = self.centre + share * (states.mean((0, 1)) - self.centre)
         spread = towards(self.spread, ((states - centre) ** 2).mean((0, 1)))
         squares = (choices**2).mean((0, 1)) if choices.ndim == 3 else self.action**2

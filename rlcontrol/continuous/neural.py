@@ -12,6 +12,7 @@ from jaxtyping import Array, PyTree, Scalar
 
 from rlcontrol.continuous.problems import AbstractDiffusion, State, as_point
 from rlcontrol.core.checks import ConvergenceError, Fault, checked
+from rlcontrol.core.labels import summary
 from rlcontrol.core.optimisers import Optimiser, chosen
 from rlcontrol.core.training import AbstractLearner, Run, train
 from rlcontrol.learning.fit import Loop
@@ -149,10 +150,7 @@ class NeuralSolution(eqx.Module):
 
     def __repr__(self) -> str:
         names = ("value", "standard_error", "step_error", "mismatch")
-        parts = [
-            f"{name}={getattr(self, name)!s}" for name in names if getattr(self, name) is not None
-        ]
-        return f"NeuralSolution({', '.join(parts)})"
+        return summary(self, **{name: getattr(self, name) for name in names})
 
 
 class Learned(eqx.Module):

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Scalar
 
 from rlcontrol.continuous.problems import (
@@ -88,7 +89,9 @@ def mean_and_error(samples: Array) -> tuple[Scalar, Scalar]:
 
 def step_count(length: Any, time_step: Any) -> float:
     if is_traced((length, time_step)):
-        raise ValueError("The number of time steps fixes array shapes, so it cannot be traced.")
+        raise ValueError(
+            "The number of time steps fixes array shapes, so under jit or vmap, pass steps=."
+        )
     return float(length) / float(time_step)
 
 
@@ -97,3 +100,9 @@ def steps_within(horizon: Any, time_step: Any) -> int:
     if abs(count - round(count)) > 1e-5 * count:
         raise ValueError(f"time_step must divide the horizon, which holds {count:.6g} of them.")
     return round(count)
+
+
+def usual_step(problem: Any) -> Scalar:
+    """For a run without a horizon. A slow discount does not mean slow dynamics."""
+    rate = problem.discount_rate
+    return 0.02 / (jnp if is_traced(rate) else np).maximum(rate, 1)

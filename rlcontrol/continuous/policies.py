@@ -15,6 +15,7 @@ from jaxtyping import Array, Float, Scalar
 from rlcontrol.continuous.bounds import Bounds
 from rlcontrol.continuous.problems import AbstractControl, shaped, times_noise
 from rlcontrol.core.closures import Closure, check_arguments, spec
+from rlcontrol.core.labels import summary
 
 Action = Float[Array, " k"]
 # Up to this many entries, a triangular solve written out beats a library call per path.
@@ -61,6 +62,7 @@ class Gaussian(AbstractLaw):
         covariance: [k, k], a diagonal [k], or a number.
         bounds: (low, high). The normal draw is then mapped smoothly into them, and `mean` and
             `covariance` describe it before that.
+        factor: In place of `covariance`, its lower Cholesky factor [k, k], or standard deviations [k].
 
     Example:
         >>> law = rl.continuous.Gaussian(1.0, 1 / (2 * np.pi))
@@ -95,6 +97,9 @@ class Gaussian(AbstractLaw):
         self.factor = factor
         ready = bounds is None or isinstance(bounds, Bounds)
         self.bounds = bounds if ready else Bounds.of(bounds, mean.size, mean.dtype)
+
+    def __repr__(self) -> str:
+        return summary(self, mean=self.mean, covariance=self.covariance)
 
     @property
     def covariance(self) -> Float[Array, "*batch k k"]:
@@ -161,6 +166,9 @@ class Gibbs(AbstractLaw):
             )
         self.logits = logits.astype(jnp.result_type(logits, 1.0))
         self.actions = actions.reshape(len(logits), -1).astype(self.logits.dtype)
+
+    def __repr__(self) -> str:
+        return summary(self, probabilities=self.probabilities)
 
     @property
     def probabilities(self) -> Float[Array, "*batch n"]:

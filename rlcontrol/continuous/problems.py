@@ -16,6 +16,7 @@ from rlcontrol.core.arithmetic import contract
 from rlcontrol.core.arrays import as_count, as_floats, float_dtype, is_traced
 from rlcontrol.core.checks import Fault, enforce, not_finite, not_negative, positive
 from rlcontrol.core.closures import Closure, check_arguments, spec
+from rlcontrol.core.labels import summary
 
 State = Float[Array, " d"]
 
@@ -69,6 +70,9 @@ class AbstractProcess(eqx.Module):
     def dtype(self) -> np.dtype:
         return self.initial.dtype
 
+    def __repr__(self) -> str:
+        return summary(self, f"d={self.initial.shape[-1]}", str(self.dtype), horizon=self.horizon)
+
     def _start(self, initial: Any, horizon: Any, action_size: int | None) -> dict[str, Any]:
         """Set the fields above, and return examples of the arguments of users' functions."""
         dtype = float_dtype(initial)
@@ -89,6 +93,10 @@ class AbstractControl(AbstractProcess):
 
     discount_rate: Scalar
     bounds: Bounds
+
+    def __repr__(self) -> str:
+        sizes = f"d={self.initial.shape[-1]}, k={self.action_size}, {self.dtype}"
+        return summary(self, sizes, horizon=self.horizon, discount_rate=self.discount_rate)
 
     def _limit(self, discount_rate: Any, action_bounds: Any, action_size: int) -> None:
         self.discount_rate = not_negative("discount_rate", discount_rate, self.dtype)

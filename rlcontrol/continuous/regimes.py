@@ -52,6 +52,15 @@ class Replay(Offline):
     def starts(self, count: int) -> States:
         return self.problem.states[:1024, 0] if count == 1 else super().starts(count)
 
+    def geometric(self, key: Array) -> Array:
+        """The entries that are positive, and far from symmetric unless taken in logarithms."""
+        states = self.problem.states.reshape(-1, len(self.problem.initial))
+
+        def skew(x: Array) -> Array:
+            return abs((((x - x.mean(0)) / x.std(0)) ** 3).mean(0))
+
+        return (states > 0).all(0) & (skew(states) > 1 + skew(jnp.log(states)))
+
     def pilot(self, scales: Scales, key: Array) -> Batch:
         return self.drawn(self.first, scales, key)
 

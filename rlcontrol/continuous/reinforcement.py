@@ -18,12 +18,12 @@ from rlcontrol.continuous.forms import (
     OwnForm,
 )
 from rlcontrol.continuous.networks import GaussianActor, GibbsActor, NetworkCritic
-from rlcontrol.continuous.paths import step_count, steps_within
+from rlcontrol.continuous.paths import step_count, steps_within, usual_step
 from rlcontrol.continuous.policies import as_policy
 from rlcontrol.continuous.problems import ControlProblem, as_candidates, check_kind
 from rlcontrol.continuous.regimes import Offline, Online, Replay
 from rlcontrol.continuous.sampling import require_room
-from rlcontrol.continuous.simulators import Recording, Simulator
+from rlcontrol.continuous.simulators import Recording, Simulator, require_variety
 from rlcontrol.core.arrays import as_count, as_floats, as_key, is_traced
 from rlcontrol.core.checks import Fault, enforce, finite, fraction, not_negative, positive
 from rlcontrol.core.optimisers import Optimiser, chosen
@@ -92,15 +92,15 @@ def actor_critic(
 
             - `updates` (500) rounds of `episodes` (1024) parallel paths.
             - `steps` (50) in a round, or `time_step`. Without a horizon, a round is a piece of the
-              run, and takes both; `time_step` is then 0.02, or 0.02 / β if that is less.
+              run, and takes both: by default, 150 steps of 0.02 / max(β, 1).
             - `online` (False): update after every step, instead of every round.
-            - `trace_decay`: the critic's λ per unit of time; 1 offline and 0 online.
+            - `trace_decay`: the critic's λ per unit of time; 1, or 0.2 without a horizon; 0 online.
             - `actions`: candidates [n, k] for a `Gibbs` policy, instead of a `Gaussian` one.
             - `action_scale` (1): the first policy's standard deviation, a number or [k].
             - `actor`, `critic`: a `Form` in place of the network.
             - `shared_noise` (True): groups of four paths share their noise, and not their actions.
             - `learning_rate` for Adam, or an optax `optimizer`.
-            - `paths`: the fresh ones that measure `value`; a sixth of those trained on, up to 65,536.
+            - `paths`: the fresh ones that measure `value`; 64 for each of `episodes`, up to 65,536.
             - `record`, `resume`, `progress` and `checkpoint`: see `rlcontrol.Fit`.
 
     Example:
@@ -141,13 +141,15 @@ def q_learning(
         raise ValueError(
             "martingale_loss needs whole paths of the policy itself: offline, and no Recording."
         )
+    if isinstance(problem, Recording):
+        problem = require_variety(problem)
     rule = martingales.QMartingale() if martingale_loss else martingales.QErrors()
     temperature = positive("temperature", temperature, problem.dtype)
     return _improve(problem, rule, temperature, key, None, **options)
 
 
 def select_portfolio(
-    market: ControlProblem | Simulator,
+    problem: ControlProblem | Simulator,
     *,
     target: Any,
     temperature: Any,
@@ -158,7 +160,7 @@ def select_portfolio(
 
     Wealth is the first entry of the state. The market's terminal reward is replaced by
     (w − target)² − (wealth − w)², and the multiplier w is learned too, so that the target is met:
-    see `parameters["multiplier"]` and `terminal_mean`. The options are those of
+    see `parameters["multiplier"]`, `terminal_mean` and `terminal_variance`. The options are those of
     `actor_critic`, with 1200 updates by default.
 
     Example:
@@ -168,13 +170,13 @@ def select_portfolio(
         >>> round(float(fit.terminal_mean[0]), 1)
         1.1
     """
-    check_kind(market, "select_portfolio", ControlProblem, Simulator)
-    if market.horizon is None:
+    check_kind(problem, "select_portfolio", ControlProblem, Simulator)
+    if problem.horizon is None:
         raise ValueError("select_portfolio needs a horizon, at which wealth is judged.")
-    temperature = positive("temperature", temperature, market.dtype)
-    target = finite("target", target, market.dtype)
+    temperature = positive("temperature", temperature, problem.dtype)
+    target = finite("target", target, problem.dtype)
     options.setdefault("updates", 1200)
-    return _improve(market, martingales.QErrors(), temperature, key, target, **options)
+    return _improve(problem, martingales.QErrors(), temperature, key, target, **options)
 
 
 def _improve(
@@ -248,7 +250,8 @@ def _learn(
     updates, episodes = as_count("updates", updates, 0), as_count("episodes", episodes)
     steps, dt = _grid(problem, steps, time_step)
     require_room(problem, episodes, steps, "Use fewer episodes or steps, and more updates.")
-    trace_decay = (0 if online else 1) if trace_decay is None else trace_decay
+    if trace_decay is None:
+        trace_decay = 0 if online else 0.2 if problem.horizon is None else 1
     trace_decay = fraction("trace_decay", trace_decay, problem.dtype)
     form = NetworkCritic.of(problem) if critic is None else OwnForm.of("critic", critic, problem)
     first = {"critic": form.first, "actor": actor.first}
@@ -272,7 +275,7 @@ def _learn(
         group=math.gcd(group, episodes),
         scaled=critic is None or not isinstance(actor, OwnForm | GivenPolicy),
     )
-    paths = min(max(updates * episodes // 6, 64), 2**16) if paths is None else paths
+    paths = min(64 * episodes, 2**16) if paths is None else paths
     return fitted(learner, updates, as_key(key), as_count("paths", paths, 2), loop)  # type: ignore
 
 
@@ -304,12 +307,11 @@ def _grid(problem: Any, steps: Any, time_step: Any) -> tuple[int, Array]:
     if time_step is not None:
         time_step = positive("time_step", time_step, problem.dtype)
     if problem.horizon is None:
-        unit = 1 / jnp.maximum(problem.discount_rate, 1)
+        usual = usual_step(problem)
         if steps is None and time_step is not None:
-            steps = max(round(step_count(unit, time_step)), 50)
-        return as_count("steps", 50 if steps is None else steps), jnp.asarray(
-            unit / 50 if time_step is None else time_step
-        )
+            steps = max(round(step_count(150 * usual, time_step)), 50)
+        dt = jnp.asarray(usual if time_step is None else time_step, problem.dtype)
+        return as_count("steps", 150 if steps is None else steps), dt
     if time_step is not None:
         if steps is not None:
             raise ValueError("With a horizon, pass steps or time_step, not both.")

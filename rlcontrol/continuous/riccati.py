@@ -22,6 +22,7 @@ from rlcontrol.continuous.rollouts import discounted_length
 from rlcontrol.core.arithmetic import contract, default_tolerance
 from rlcontrol.core.arrays import as_floats, expect_shape, float_dtype
 from rlcontrol.core.checks import ConvergenceError, Fault, checked, not_negative, positive
+from rlcontrol.core.labels import summary
 
 _TIMES = 513
 
@@ -72,7 +73,7 @@ class LinearQuadratic(eqx.Module):
         return (y * times_noise(form, y)).sum()
 
     def __repr__(self) -> str:
-        return f"LinearQuadratic(value={self.value!s})"
+        return summary(self, value=self.value)
 
 
 class _Coefficients(NamedTuple):

@@ -8,7 +8,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Scalar
 
-from rlcontrol.continuous.paths import mean_and_error, times_of
+from rlcontrol.continuous.paths import (
+    mean_and_error,
+    step_count,
+    steps_within,
+    times_of,
+    usual_step,
+)
 from rlcontrol.continuous.policies import as_policy
 from rlcontrol.continuous.problems import AbstractSampled, ControlProblem, check_kind
 from rlcontrol.continuous.rollouts import discounted_length, final_rewards, roll_out
@@ -16,6 +22,7 @@ from rlcontrol.continuous.simulators import Simulator
 from rlcontrol.core.arrays import as_count, as_key
 from rlcontrol.core.checks import Fault, checked, not_negative, positive
 from rlcontrol.core.closures import Closure
+from rlcontrol.core.labels import summary
 from rlcontrol.core.memory import require_memory
 
 
@@ -49,10 +56,8 @@ class SamplePaths(eqx.Module):
 
     def __repr__(self) -> str:
         *_, paths, steps = self.rewards.shape
-        return (
-            f"SamplePaths({paths:,} paths of {steps:,} steps, value={self.value!s}, "
-            f"standard_error={self.standard_error!s})"
-        )
+        sizes = f"{paths:,} paths of {steps:,} steps"
+        return summary(self, sizes, value=self.value, standard_error=self.standard_error)
 
 
 def simulate(
@@ -60,8 +65,9 @@ def simulate(
     policy: Callable[[Scalar, Array], Any],
     *,
     key: Array,
-    paths: int = 10_000,
-    steps: int = 200,
+    paths: int | None = None,
+    steps: int | None = None,
+    time_step: Any = None,
     duration: Any = None,
     temperature: Any = 0.0,
 ) -> SamplePaths:
@@ -70,6 +76,9 @@ def simulate(
     Actions are clipped to the bounds.
 
     Args:
+        paths: 10,000 by default, or fewer if that would pass 20 million steps in all.
+        steps: 200 over a horizon. Without one, enough for a time step of 0.02 / max(β, 1).
+        time_step: In place of `steps`.
         duration: Where to cut a run that has no horizon. Under a discount, the default is the
             time at which e^{−βt} falls to 1e-4.
         temperature: Adds the bonus −temperature · log π to `returns`, but not to `rewards`.
@@ -81,8 +90,6 @@ def simulate(
         True
     """
     check_kind(problem, "simulate", ControlProblem, Simulator)
-    paths, steps = as_count("paths", paths, 2), as_count("steps", steps)
-    require_room(problem, paths, steps, "Use fewer at a time.")
     if duration is not None and problem.horizon is not None:
         raise ValueError("duration is for problems without a horizon.")
     if duration is None:
@@ -90,11 +97,27 @@ def simulate(
     duration = (
         problem.duration() if duration is None else positive("duration", duration, problem.dtype)
     )
+    steps = _steps(problem, duration, steps, time_step)
+    paths = as_count(
+        "paths", min(10_000, max(20_000_000 // steps, 16)) if paths is None else paths, 2
+    )
+    require_room(problem, paths, steps, "Use fewer at a time.")
     temperature = not_negative("temperature", temperature, problem.dtype)
     feedback = as_policy(policy, problem)
     return _simulate(
         problem, feedback, duration, temperature, as_key(key), paths=paths, steps=steps
     )
+
+
+def _steps(problem: AbstractSampled, duration: Any, steps: Any, time_step: Any) -> int:
+    if steps is not None and time_step is not None:
+        raise ValueError("Pass steps or time_step, not both.")
+    if steps is not None or (time_step is None and problem.horizon is not None):
+        return as_count("steps", 200 if steps is None else steps)
+    dt = usual_step(problem) if time_step is None else positive("time_step", time_step)
+    if problem.horizon is None:
+        return max(round(step_count(duration, dt)), 1)
+    return steps_within(duration, dt)
 
 
 def require_room(problem: Any, paths: int, steps: int, advice: str) -> None:

@@ -4,13 +4,15 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Scalar
 
 from rlcontrol.continuous.problems import AbstractControl, AbstractSampled, State, shaped
 from rlcontrol.core.arrays import as_count, as_floats, expect_shape, float_dtype
-from rlcontrol.core.checks import Fault, enforce, not_finite
-from rlcontrol.core.closures import Closure, check_arguments, spec
+from rlcontrol.core.checks import Fault, checked, enforce, not_finite
+from rlcontrol.core.closures import Closure, check_arguments, repeatable, spec
+from rlcontrol.core.labels import summary
 
 
 class Simulator(AbstractSampled):
@@ -61,7 +63,7 @@ class Simulator(AbstractSampled):
             )
 
         key = jax.eval_shape(jax.random.key, 0)
-        self.step = Closure(checked_step, *examples.values(), spec(dtype), key)
+        self.step = repeatable("step", checked_step, *examples.values(), spec(dtype), key)
         self._end(terminal_reward, examples["x"], any(self.step.varies_with(0)))
 
     def draw(self, key: Array, shape: tuple[int, ...]) -> Array:
@@ -150,9 +152,39 @@ class Recording(AbstractControl):
         )
         self.initial, self.horizon = self.states[0, 0], None if endless else self.times[-1]
 
+    def __repr__(self) -> str:
+        *_, paths, steps = self.rewards.shape
+        return summary(self, f"{paths:,} paths of {steps:,} steps", horizon=self.horizon)
+
 
 def _vectors(name: str, value: Any, axes: str, leading: tuple[int, int], dtype: Any) -> Array:
     array = as_floats(name, value, dtype)
     array = array[..., None] if array.ndim == 2 else array
     expect_shape(name, array, f"{axes} to fit rewards", (*leading, *(array.shape[2:3] or (1,))))
     return array
+
+
+@checked
+def require_variety(log: Recording) -> tuple[Recording, list[Fault]]:
+    """Refuse actions that time and state explain, by a linear rule or by the nearest other state."""
+    states, actions = log.states[:, :-1], log.actions
+    if log.horizon is None:
+        states, actions = (x.reshape(-1, 1, x.shape[-1]) for x in (states, actions))
+    rows, steps = -(-len(actions) // 1024), -(-actions.shape[1] // 8)
+    states, actions = (x[::rows, ::steps].swapaxes(0, 1) for x in (states, actions))
+
+    def unexplained(x: Array, a: Array) -> Array:
+        z, a = (x - x.mean(0)) / jnp.where(x.std(0) > 0, x.std(0), 1), a - a.mean(0)
+        linear = (a - z @ jnp.linalg.lstsq(z, a)[0]).var(0)
+        distances = ((z[:, None] - z) ** 2).sum(-1) + jnp.diag(jnp.full(len(z), jnp.inf))
+        # A rule may jump, so the greatest differences do not count.
+        near = jnp.sort((a - a[distances.argmin(1)]) ** 2, 0)[: len(a) - len(a) // 100].mean(0) / 2
+        return jnp.minimum(linear, near)
+
+    left = jax.lax.map(lambda x: unexplained(*x), (states, actions)).max(0)
+    message = (
+        "In this recording, entry {entry} of the action follows from the time and the state, so it "
+        "cannot show what other actions would do. Record more paths of a policy that explores."
+    )
+    floor = 1e-3 * actions.var((0, 1)) + (1e-5 * actions.mean((0, 1))) ** 2
+    return log, [Fault(left <= floor, message, ["entry"])]

@@ -26,7 +26,15 @@ T = TypeVar("T")
 
 
 class ConvergenceError(RuntimeError):
-    """A solver could not prove its answer to the tolerance asked for."""
+    """A solver could not prove its answer to the tolerance asked for, or training diverged.
+
+    Example:
+        >>> try:
+        ...     rl.solve(rl.problems.bike_stock(), rl.Discounted(0.99), tol=1e-20)
+        ... except rl.ConvergenceError as error:
+        ...     print(error)
+        The solve did not converge: ...
+    """
 
 
 class Fault(eqx.Module):

@@ -19,7 +19,7 @@ from jax.core import eval_jaxpr
 from jax.extend import core
 from jaxtyping import Array, PyTree
 
-from rlcontrol.core.arrays import is_key
+from rlcontrol.core.arrays import is_key, is_traced
 
 _NEEDS_NUMBERS = (
     jax.errors.ConcretizationTypeError,
@@ -42,11 +42,7 @@ class _Program:
             jaxpr.debug_info,
         )
         self.tree = jax.tree.structure(outputs)
-        text, digest = str(jaxpr), hashlib.sha256()
-        for constant in _inner_constants(jaxpr):
-            if is_key(constant):
-                constant = jax.random.key_data(constant)
-            digest.update(np.asarray(constant).tobytes())
+        text, digest = str(jaxpr), hashlib.sha256(_inner_bytes(jaxpr))
         self.digest = digest.digest() + hashlib.sha256(text.encode()).digest()
         # Without addresses, it is the same in another process.
         digest.update(re.sub(r"0x[0-9a-f]+", "", text).encode())
@@ -60,6 +56,11 @@ class _Program:
             other.digest,
             other.tree,
         )
+
+
+def _inner_bytes(jaxpr: Any) -> bytes:
+    numbers = (jax.random.key_data(x) if is_key(x) else x for x in _inner_constants(jaxpr))
+    return b"".join(np.asarray(x).tobytes() for x in numbers)
 
 
 def _inner_constants(jaxpr: Any) -> Iterator[Any]:
@@ -128,6 +129,20 @@ class Closure(eqx.Module):
         probe = jaxpr.replace(outvars=indices, invars=jaxpr.invars, constvars=jaxpr.constvars)
         values = eval_jaxpr(probe, self.captured, *jax.tree.leaves(args))
         return [(value, length) for value, (_, length) in zip(values, found, strict=True)]
+
+
+def repeatable(name: str, function: Callable[..., Any], *examples: PyTree) -> Closure:
+    """A function that samples. One that draws from NumPy would repeat its one draw for ever."""
+    first, second = (Closure(function, *examples) for _ in range(2))
+    pairs = zip(first.captured, second.captured, strict=False)
+    known = [(a, b) for a, b in pairs if a is not b and not is_traced((a, b)) and not is_key(a)]
+    same = all(np.array_equal(a, b, equal_nan=True) for a, b in known)
+    if not same or _inner_bytes(first.program.jaxpr) != _inner_bytes(second.program.jaxpr):
+        raise ValueError(
+            f"{name} is traced once, and must draw all its noise from its key, with jax.random. It "
+            "changes from call to call, as numpy.random would make it."
+        )
+    return first
 
 
 def spec(dtype: Any, *shape: int) -> jax.ShapeDtypeStruct:

@@ -9,6 +9,8 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
+from rlcontrol.core.arrays import is_traced
+
 Names = tuple[str | int, ...] | None
 
 
@@ -58,6 +60,23 @@ def _names(argument: str, names: Any, count: int) -> Names:
 def labels_in(tree: PyTree) -> Labels:
     nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Labels))
     return next((node for node in nodes if isinstance(node, Labels) and node != Labels()), Labels())
+
+
+def brief(value: Any, digits: int = 6) -> str:
+    """A number, a few of them, or else their shape."""
+    if value is None or is_traced(value) or np.size(value) > 4:
+        return "None" if value is None else f"array{list(np.shape(value))}"
+    array = np.asarray(value)
+    digits = min(digits, 7) if array.dtype == np.float32 else digits
+    return np.array2string(
+        array, separator=", ", formatter={"all": lambda x: f"{x:.{digits}g}"}
+    ).replace("\n", "")
+
+
+def summary(item: Any, *parts: str, **numbers: Any) -> str:
+    """`Name(parts, name=number)`, without what is None."""
+    named = [f"{name}={brief(x)}" for name, x in numbers.items() if x is not None]
+    return f"{type(item).__name__}({', '.join([*parts, *named])})"
 
 
 def state_table(labels: Labels, columns: dict[str, Any]) -> str:

@@ -35,4 +35,12 @@ def require_memory(size: float, what: str, way_out: str) -> None:
 
 
 class TooLargeError(ValueError, MemoryError):
-    """A job was refused because it cannot fit in the device's memory."""
+    """A job was refused because it cannot fit in the device's memory.
+
+    Example:
+        >>> try:
+        ...     rl.problems.bike_stock(capacity=10**7)
+        ... except rl.TooLargeError as error:
+        ...     print(error)
+        This shop ...
+    """

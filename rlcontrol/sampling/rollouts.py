@@ -12,6 +12,7 @@ from rlcontrol.core.arithmetic import on_cpu
 from rlcontrol.core.arrays import as_count, as_key, is_traced, take, with_row
 from rlcontrol.core.batching import anywhere
 from rlcontrol.core.checks import Fault, checked
+from rlcontrol.core.labels import summary
 from rlcontrol.core.memory import require_memory, size_of
 from rlcontrol.objectives import (
     AbstractObjective,
@@ -141,6 +142,10 @@ class Episodes(eqx.Module):
     rewards: Float[Array, "N T"]
     terminated: Bool[Array, "N T"]
     returns: Float[Array, " N"]
+
+    def __repr__(self) -> str:
+        *_, episodes, steps = self.rewards.shape
+        return summary(self, f"{episodes:,} of {steps:,} steps", mean_return=self.returns.mean(-1))
 
 
 def simulate(

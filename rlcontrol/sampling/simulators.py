@@ -10,8 +10,8 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from rlcontrol.core.arrays import as_count, expect_shape, is_integer
-from rlcontrol.core.closures import Closure, check_arguments, spec
-from rlcontrol.core.labels import Labels
+from rlcontrol.core.closures import Closure, check_arguments, repeatable, spec
+from rlcontrol.core.labels import Labels, summary
 from rlcontrol.models.base import AbstractModel
 from rlcontrol.objectives import AbstractObjective, FiniteHorizon, check_objective, check_problem
 
@@ -87,9 +87,17 @@ class Simulator(eqx.Module):
             expect_shape("allowed's result", mask, "[A]", (actions,))
             return mask
 
-        self.reset = Closure(lambda key: jnp.asarray(reset(key), state.dtype), key)
-        self.step = Closure(checked_step, state, spec(jnp.int32), key)
+        self.reset = repeatable("reset", lambda key: jnp.asarray(reset(key), state.dtype), key)
+        self.step = repeatable("step", checked_step, state, spec(jnp.int32), key)
         self.mask = Closure(checked_mask, state)
+
+    def __repr__(self) -> str:
+        states = (
+            f"states of shape {self.example.shape}"
+            if self.size is None
+            else f"{self.size:,} states"
+        )
+        return summary(self, states, f"{self.num_actions:,} actions")
 
     # The rest is what a model would answer, for code that takes either.
 

@@ -198,7 +198,7 @@ def test_defaults_solve_the_oscillator_and_resume_exactly():
     fit = continuous.q_learning(problem, **options)
     assert_near_best(fit, problem, 0.1)
     half = continuous.q_learning(problem, updates=400, **options)
-    whole = continuous.q_learning(problem, updates=100, resume=half, paths=2**16, **options)
+    whole = continuous.q_learning(problem, updates=100, resume=half, **options)
     assert whole.value == fit.value
     actions = np.linspace(-2, 2, 201)
     q = jax.vmap(lambda a: fit.q_function(0.3, [1.0, 0.2], a))(actions)
@@ -264,6 +264,30 @@ def test_the_multiplier_is_learned():
     fit = continuous.select_portfolio(market, target=1.4, temperature=HEAT, steps=10, key=KEY)
     np.testing.assert_allclose(fit.terminal_mean, 1.4, rtol=0.015)
     np.testing.assert_allclose(fit.parameters["multiplier"], 1.4 + 0.4 / (1.016**10 - 1), rtol=0.05)
+    with pytest.raises(rl.ConvergenceError, match="misses the target"):
+        continuous.select_portfolio(
+            market, target=1.4, temperature=HEAT, steps=10, updates=5, key=KEY
+        )
+
+
+def test_wealth_that_spans_orders_of_magnitude():
+    def step(t, x, a, dt, key):
+        growth = (0.02 + 0.06 * a[0] - a[1] - 0.02 * a[0] ** 2) * dt
+        return x * jnp.exp(growth + 0.2 * a[0] * dt**0.5 * jax.random.normal(key)), jnp.log(
+            a[1] * x[0]
+        )
+
+    options = {"horizon": None, "discount_rate": 0.1, "action_bounds": ([0, 0.001], [2, 1])}
+    saver = continuous.Simulator(step, initial=[100.0], action_size=2, **options)
+    fit = continuous.q_learning(saver, temperature=0.001, time_step=0.2, steps=15, key=KEY)
+    # Under log utility, invest (μ − r) / s² and consume at the discount rate.
+    np.testing.assert_allclose(fit.policy(0.0, [100.0]), [1.5, 0.1], rtol=0.1)
+
+
+def test_a_slow_discount_does_not_coarsen_the_simulation():
+    best = continuous.solve_riccati(steering(None, 0.1))
+    seen = continuous.simulate(best.problem, best.policy, paths=500, key=KEY)
+    assert abs(seen.value - best.value) < 4 * seen.standard_error + 0.02 * abs(best.value)
 
 
 def test_bad_input_is_refused():
@@ -289,6 +313,21 @@ def test_bad_input_is_refused():
     ]:
         with pytest.raises(ValueError, match=message):
             continuous.Recording(**paths | change)
+    x = np.random.default_rng(0).normal(size=(500, 3))
+    for rule in (-2 * x, np.sign(x)):
+        fixed = continuous.Recording(
+            times=[0, 1, 2], states=x, actions=rule[:, :2], rewards=x[:, 1:]
+        )
+        with pytest.raises(ValueError, match="follows from the time and the state"):
+            continuous.q_learning(fixed, **options)
+    for size in (None, 1):
+        with pytest.raises(ValueError, match="noise from its key"):
+            continuous.Simulator(
+                lambda t, x, a, dt, key, size=size: (x + np.random.normal(size=size), 0.0),
+                initial=[0.0],
+                action_size=1,
+                horizon=1.0,
+            )
     with pytest.raises(ValueError, match="got a Recording"):
         continuous.actor_critic(continuous.Recording(**paths), **options)
     with pytest.raises(rl.ConvergenceError, match="diverged"):
