@@ -1,6 +1,6 @@
 """Decisions under uncertainty on JAX: a model, an objective, and a verb that takes both."""
 
-from rlcontrol import continuous, problems
+from rlcontrol import continuous, plot, problems
 from rlcontrol.core.checks import ConvergenceError
 from rlcontrol.core.memory import TooLargeError
 from rlcontrol.core.sweeps import sweep
@@ -89,6 +89,7 @@ __all__ = [
     "occupancy",
     "online",
     "optimality_gap",
+    "plot",
     "policy_gradient",
     "posterior_sampling",
     "problems",

@@ -10,7 +10,13 @@ from jaxtyping import Array, Float, Scalar
 
 from rlcontrol.core.arrays import as_array, as_count, as_floats, expect_shape, is_traced
 from rlcontrol.core.checks import Fault, enforce, not_finite
+from rlcontrol.core.labels import brief
 from rlcontrol.models.base import check_horizon, check_model
+
+
+def discount_weights(complement: Scalar, times: Any) -> Array:
+    """γ^t, from 1 − γ."""
+    return jnp.where(times == 0, 1, jnp.exp(times * jnp.log1p(-complement)))
 
 
 class AbstractObjective(eqx.Module):
@@ -25,7 +31,7 @@ class AbstractObjective(eqx.Module):
 
     def weights(self, times: Any) -> Array:
         """γ^t."""
-        return jnp.where(times == 0, 1, jnp.exp(times * jnp.log1p(-self.complement)))
+        return discount_weights(self.complement, times)
 
     def astype(self, dtype: Any) -> Self:
         return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), self)
@@ -66,6 +72,15 @@ class FiniteHorizon(AbstractObjective):
             return jnp.zeros(num_states, self.complement.dtype)
         return self.terminal_reward
 
+    def idle_values(self, num_states: int) -> Float[Array, "T+1 S"]:
+        """The values of staying put and earning nothing, as in a terminal state."""
+        left = jnp.arange(self.horizon, -1, -1)[:, None]
+        return self.weights(left) * self.final_values(num_states)
+
+    def __repr__(self) -> str:
+        ending = "" if self.terminal_reward is None else ", with a terminal reward"
+        return f"FiniteHorizon({self.horizon}, discount={brief(self.discount, 10)}{ending})"
+
 
 class Discounted(AbstractObjective):
     """Maximise E[Σ_t γ^t r_t] over an unending run.
@@ -99,9 +114,15 @@ class Discounted(AbstractObjective):
         ]
         self.complement = enforce(rest, faults)
 
+    def __repr__(self) -> str:
+        return f"Discounted({brief(self.discount, 10)})"
+
 
 class AbstractUndiscounted(AbstractObjective):
     complement: Any
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}()"
 
 
 class AverageReward(AbstractUndiscounted):

@@ -12,7 +12,17 @@ from rlcontrol.models.validation import normalised
 
 @runtime_checkable
 class MemoryPolicy(Protocol):
-    """A policy that depends on the history. Its methods handle one episode, in JAX."""
+    """A policy that depends on the history. Its methods handle one episode, in JAX.
+
+    Example:
+        >>> class Alternate:
+        ...     init = lambda self, state: 0
+        ...     act = lambda self, memory, t, state, key: memory
+        ...     update = lambda self, memory, *step: 1 - memory
+        >>> arms, key = rl.MDP([[[1], [1]]], [[0, 1]]), jax.random.key(0)
+        >>> rl.simulate(arms, Alternate(), rl.FiniteHorizon(3), episodes=1, key=key).actions.tolist()
+        [[0, 1, 0]]
+    """
 
     def init(self, state: Array) -> PyTree:
         """The memory at the start."""

@@ -73,7 +73,7 @@ def from_gymnasium(env: Any) -> SparseMDP:
     )
 
 
-def to_gymnasium(model: AbstractModel, horizon: int | None = None) -> Any:
+def to_gymnasium(model: AbstractModel, *, horizon: int | None = None) -> Any:
     """A Gymnasium environment that samples the model. It needs the `gym` extra.
 
     Reaching a terminal state terminates an episode, and reaching the horizon truncates it.

@@ -107,9 +107,8 @@ def td_lambda_from_log(
     starts = np.bincount(log.states[log.times == 0], minlength=len(ends))
     if isinstance(objective, FiniteHorizon):
         require_memory(64 * objective.horizon * len(ends), "The table", "Shorten the horizon.")
-        left = np.arange(objective.horizon, -1, -1)[:, None]
-        known = (left == 0) | ends
-        first = jnp.where(known, objective.weights(left) * objective.final_values(len(ends)), 0)
+        known = (np.arange(objective.horizon + 1)[:, None] == objective.horizon) | ends
+        first = jnp.where(known, objective.idle_values(len(ends)), 0)
         here, there = times * len(ends) + here, (times + 1) * len(ends) + there
         if (unknown := there[~known.ravel()[there] & ~np.isin(there, here)]).size:
             t, state = divmod(int(unknown[0]), len(ends))

@@ -92,11 +92,8 @@ class Arena(eqx.Module):
         """Values [T, S] or [S], with those that the objective alone decides put in."""
         if not isinstance(self.objective, FiniteHorizon):
             return jnp.where(self.source.terminal, 0, values)
-        left = jnp.arange(self.length, -1, -1)[:, None]
-        known = self.objective.weights(left) * self.objective.final_values(self.source.num_states)
-        return jnp.where(
-            (left == 0) | self.source.terminal, known, jnp.pad(values, ((0, 1), (0, 0)))
-        )
+        known = self.objective.idle_values(self.source.num_states)
+        return jnp.where(self.source.terminal, known, jnp.vstack([values, known[-1]]))
 
     def at_start(self, values: Array) -> Scalar:
         return (self.source.initial * (values[0] if self.timed else values)).sum()

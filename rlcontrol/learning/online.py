@@ -12,21 +12,12 @@ from jaxtyping import Array, PyTree, Scalar
 
 from rlcontrol.core.arrays import as_count, as_key, take
 from rlcontrol.core.checks import Fault, checked
-from rlcontrol.learning.agents import (
-    TD,
-    AbstractAgent,
-    AbstractController,
-    Knowledge,
-    QLearning,
-    Sarsa,
-    Stream,
-    Transition,
-    check_sizes,
-)
+from rlcontrol.learning.agents import TD, AbstractController, QLearning, Sarsa, check_sizes
 from rlcontrol.learning.arena import Arena, sizes
 from rlcontrol.learning.control import action_fields
 from rlcontrol.learning.fit import AbstractFitter, Fit, Loop, fitted
 from rlcontrol.learning.gym_loop import run_gymnasium
+from rlcontrol.learning.traces import AbstractAgent, Knowledge, Stream, Transition
 from rlcontrol.objectives import FiniteHorizon, horizon_of
 from rlcontrol.sampling.actors import AbstractActor, actor_for, as_behaviour
 from rlcontrol.sampling.environments import sampler_for

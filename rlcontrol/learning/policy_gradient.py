@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, PyTree, Scalar
 
 from rlcontrol.core.arrays import take
-from rlcontrol.core.checks import Fault, checked, fraction, number
+from rlcontrol.core.checks import Fault, checked, fraction, not_negative
 from rlcontrol.core.optimisers import Optimiser, chosen
 from rlcontrol.learning.arena import Arena, live, require_table, sizes
 from rlcontrol.learning.critics import AbstractCritic, TableCritic
@@ -134,7 +134,7 @@ class _PolicyGradient(AbstractFitter):
     optimiser: Optimiser
     critic: AbstractCritic
     trace_decay: Scalar
-    entropy: Scalar | None
+    temperature: Scalar | None
 
     def init(self, key: Array) -> Climb:
         critic = self.critic.init(self.arena, self.family.actor(self.first, self.arena), key)
@@ -143,8 +143,8 @@ class _PolicyGradient(AbstractFitter):
     def step(self, state: Climb, round: Array, key: Array) -> Climb:
         arena, parameters = self.arena, state.parameters
         paths = arena.run(self.family.actor(parameters, arena), key)
-        if self.entropy is not None:
-            bonus = -self.entropy * self.family.log_chances(parameters, arena, paths)
+        if self.temperature is not None:
+            bonus = -self.temperature * self.family.log_chances(parameters, arena, paths)
             paths = paths._replace(rewards=paths.rewards + jnp.where(live(paths), bonus, 0))
         critic, advantages = self.critic.update(state.critic, arena, paths, self.trace_decay, round)
         weights = (
@@ -173,7 +173,7 @@ def policy_gradient(
     *,
     key: Array,
     trace_decay: Any = 1.0,
-    entropy: Any = None,
+    temperature: Any = None,
     episodes: int = 4096,
     updates: int = 500,
     learning_rate: Any = None,
@@ -190,7 +190,7 @@ def policy_gradient(
     Args:
         trace_decay: λ of the advantages A. At 1 the estimate is unbiased; below, it leans on the
             critic, as in `actor_critic`.
-        entropy: Each step also earns this times the policy's entropy, as with the `temperature`
+        temperature: Each step also earns this times the policy's entropy, as with that
             of `solve`.
         learning_rate: Adam's, for the policy: a number or a schedule.
         optimizer: From optax, in place of Adam.
@@ -227,21 +227,15 @@ def policy_gradient(
     values = TableCritic(Constant(jnp.asarray(0.5, model.dtype)))
     if features is not None or critic is not None or not has_table(model):
         values = function_critic(model, critic, features, critic_optimizer)
-    if entropy is not None:
-        entropy = number(
-            "entropy",
-            entropy,
-            lambda x: (x >= 0) & (x < jnp.inf),
-            "finite and not negative",
-            model.dtype,
-        )
+    if temperature is not None:
+        temperature = not_negative("temperature", temperature, model.dtype)
     parts = (
         family,
         first,
         optimiser,
         values,
         decay,
-        entropy,
+        temperature,
     )
     return fitted(_learner(model, objective, parts, **counts), updates, key, loop)
 

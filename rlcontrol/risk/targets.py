@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Int, Scalar
 
 from rlcontrol.core.arithmetic import largest, rounding
@@ -15,7 +16,7 @@ from rlcontrol.core.arrays import is_traced, take
 from rlcontrol.core.batching import fold
 from rlcontrol.core.checks import Fault, checked
 from rlcontrol.models.base import AbstractModel
-from rlcontrol.objectives import AbstractObjective, FiniteHorizon, horizon_of
+from rlcontrol.objectives import AbstractObjective, FiniteHorizon, discount_weights, horizon_of
 from rlcontrol.planning.solution import Settings, Solution, convergence_faults
 from rlcontrol.risk.grids import (
     LARGEST_COUNT,
@@ -50,6 +51,12 @@ class TargetPolicy(eqx.Module):
     slack: Scalar
     complement: Scalar
 
+    def __repr__(self) -> str:
+        *_, horizon, states = self.low.shape
+        return (
+            f"TargetPolicy({horizon:,} steps, {states:,} states, {np.size(self.need):,} level(s))"
+        )
+
     def __getitem__(self, index: Any) -> "TargetPolicy":
         if isinstance(index, int) and not -len(self.need) <= index < len(self.need):
             raise IndexError(f"There are {len(self.need)} levels, so {index} is out of range.")
@@ -69,7 +76,7 @@ class TargetPolicy(eqx.Module):
     def update(
         self, memory: Array, t: Array, state: Array, action: Array, reward: Array, next_state: Array
     ) -> Array:
-        weight = jnp.where(t == 0, 1, jnp.exp(t * jnp.log1p(-self.complement)))
+        weight = discount_weights(self.complement, t)
         earned = rounded_down(weight * reward / self.step, self.slack)[0]
         return jnp.clip(memory - earned, -4 * LARGEST_COUNT, 4 * LARGEST_COUNT)
 

@@ -67,7 +67,7 @@ def test_the_environment_earns_the_model_s_value():
     shop = rl.problems.bike_stock(4, fixed_cost=0.0)
     best, env, returns = (
         rl.solve(shop, rl.FiniteHorizon(3)),
-        rl.to_gymnasium(shop, 3),
+        rl.to_gymnasium(shop, horizon=3),
         np.zeros(1000),
     )
     for episode in range(1000):

@@ -122,7 +122,7 @@ def test_the_policy_gradient_is_unbiased(objective):
 
 def test_an_entropy_bonus_leads_to_the_soft_optimum():
     model, rate = rl.MDP(P, R, **MASKS), optax.cosine_decay_schedule(0.1, 300)
-    fit = rl.actor_critic(model, FOREVER, entropy=0.5, learning_rate=rate, key=KEY, **FEW)
+    fit = rl.actor_critic(model, FOREVER, temperature=0.5, learning_rate=rate, key=KEY, **FEW)
     np.testing.assert_allclose(
         fit.probabilities[:4], rl.solve(model, FOREVER, temperature=0.5).policy[:4], atol=0.02
     )
