@@ -49,12 +49,13 @@ def stock(form: str, size: str, price: Any) -> Any:
     sparse = rl.SparseMDP(moved, np.broadcast_to(chances, moved.shape), rewards, **masks)
     if form != "post_decision":
         return sparse if form == "sparse" else sparse.to_dense()
-    rows = sparse.to_dense()
+    rows, shelves = np.zeros((states, states)), np.arange(states)[:, None]
+    np.add.at(rows, (shelves, np.maximum(shelves - wanted[0], 0)), chances)
     return rl.PostDecisionMDP(
         np.minimum(level + order, states - 1)[..., 0],
-        rows.transitions[:, 0].at[-1].set(rows.transitions[-2, 1]),
+        rows,
         -np.broadcast_to(order[..., 0], (states, actions)),
-        outcome_rewards=rows.rewards[:, 0].at[-1].set(rows.rewards[-2, 1]),
+        outcome_rewards=price * (shelves - shelves.T - outcomes),
         **masks,
     )
 

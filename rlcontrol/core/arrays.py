@@ -1,6 +1,7 @@
 """Turning what users pass into arrays of a known dtype and shape."""
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -126,3 +127,13 @@ def row(array: Array, index: Any) -> Array:
 def with_row(array: Array, index: Any, value: Array) -> Array:
     """`array` with one row replaced, which a loop does in place."""
     return jax.lax.dynamic_update_index_in_dim(array, value, index, 0, allow_negative_indices=False)
+
+
+def count_up_to(entry: Callable[[Array], Array], bound: Array, size: int) -> Array:
+    """How many of the first `size` − 1 sorted entries are at most `bound`."""
+    # A binary search; unrolled, it fuses into one loop over the queries.
+    found = jnp.zeros(bound.shape, jnp.int32)
+    for power in reversed(range((size - 1).bit_length())):
+        probe = jnp.minimum(found + 2**power, size) - 1
+        found = jnp.where(entry(probe) <= bound, probe + 1, found)
+    return jnp.minimum(found, size - 1)

@@ -20,6 +20,7 @@ from rlcontrol.learning.gym_loop import run_gymnasium
 from rlcontrol.learning.traces import AbstractAgent, Knowledge, Stream, Transition
 from rlcontrol.objectives import FiniteHorizon, horizon_of
 from rlcontrol.sampling.actors import AbstractActor, actor_for, as_behaviour
+from rlcontrol.sampling.categorical import random_bits
 from rlcontrol.sampling.environments import sampler_for
 from rlcontrol.sampling.simulators import Simulator, Source
 
@@ -32,17 +33,20 @@ class _Online(AbstractFitter):
     actor: AbstractActor | None
     steps: int = eqx.field(static=True)
 
-    def _choose(self, knowledge: Knowledge, state: Array, key: Array, later: int) -> Array:
+    def _noise(self, key: Array) -> Array:
+        """What `_choose` takes in each step of a round."""
+        controls = isinstance(self.agent, AbstractController)
+        return random_bits(key, self.steps) if controls else jax.random.split(key, self.steps)
+
+    def _choose(self, knowledge: Knowledge, state: Array, noise: Array, later: int) -> Array:
         if isinstance(self.agent, AbstractController):
-            return self.agent.draw(knowledge, state, jax.random.bits(key, dtype=jnp.uint32), later)
+            return self.agent.draw(knowledge, state, noise, later)
         assert self.actor is not None
         t = jnp.minimum(knowledge.time + later, self.arena.length - 1)
-        return self.actor.act(None, t, state[None], key)[0]
+        return self.actor.act(None, t, state[None], noise)[0]
 
     def init(self, key: Array) -> Stream:
-        reset_key, act_key = jax.random.split(key)
-        knowledge, state = self.agent.init(), self.arena.sampler.reset(reset_key, 1)[0][0]
-        return Stream(knowledge, state, self._choose(knowledge, state, act_key, 0))
+        return Stream(self.agent.init(), self.arena.sampler.reset(key, 1)[0][0], jnp.int32(0))
 
     def step(self, state: Stream, round: Array, key: Array) -> Stream:
         arena, objective, source = self.arena, self.arena.objective, self.arena.source
@@ -50,10 +54,12 @@ class _Online(AbstractFitter):
         firsts, terminal = arena.sampler.reset(keys[0], self.steps)[0], source.terminal
 
         def one(now: Stream, inputs: tuple[Array, ...]) -> tuple[Stream, None]:
-            (first, move_key, next_key, first_key), knowledge = inputs, now.knowledge
+            (first, move_key, next_noise, first_noise), knowledge = inputs, now.knowledge
             t, here = knowledge.time, now.state
+            # Chosen only now, since XLA would copy a table that is read after its update.
+            action = jnp.where(t == 0, self._choose(knowledge, here, first_noise, 0), now.action)
             drawn = arena.sampler.step(
-                t, here[None], now.action[None], take(terminal, here)[None], move_key
+                t, here[None], action[None], take(terminal, here)[None], move_key
             )
             there, reward, ended = (x[0] for x in drawn)
             closing = jnp.zeros_like(reward)
@@ -61,21 +67,18 @@ class _Online(AbstractFitter):
                 closing = objective.weights(arena.length - t - 1) * take(
                     objective.final_values(len(terminal)), there
                 )
-            following = self._choose(knowledge, there, next_key, 1)
-            own = [x * isinstance(self.agent, AbstractController) for x in (now.action, following)]
+            following = self._choose(knowledge, there, next_noise, 1)
+            own = [x * isinstance(self.agent, AbstractController) for x in (action, following)]
             knowledge = self.agent.learn(
                 knowledge,
                 Transition(
                     here, own[0], reward, there, ended, t + 1 == arena.length, own[1], closing
                 ),
             )
-            fresh = knowledge.time == 0
-            action = jnp.where(fresh, self._choose(knowledge, first, first_key, 0), following)
-            return Stream(knowledge, jnp.where(fresh, first, there), action), None
+            return Stream(knowledge, jnp.where(knowledge.time == 0, first, there), following), None
 
-        return jax.lax.scan(
-            one, state, (firsts, *(jax.random.split(key, self.steps) for key in keys[1:]))
-        )[0]
+        inputs = firsts, jax.random.split(keys[1], self.steps), *map(self._noise, keys[2:])
+        return jax.lax.scan(one, state, inputs)[0]
 
     def subject(self) -> PyTree:
         return self.arena.source, self.arena.objective, self.actor

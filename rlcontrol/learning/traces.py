@@ -48,7 +48,7 @@ class Knowledge(eqx.Module):
 
 
 class Stream(eqx.Module):
-    """What `record` gets: the agent's `knowledge`, and the state and action that come next."""
+    """What `record` gets: the agent's `knowledge`, the next state and, within an episode, action."""
 
     knowledge: Knowledge
     state: Array

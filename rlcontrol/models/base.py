@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from rlcontrol.core.arrays import is_traced
+from rlcontrol.core.arrays import count_up_to, is_traced, take
 from rlcontrol.core.labels import Labels, Names
 from rlcontrol.models.kernels import AbstractKernel, Table
 
@@ -27,6 +27,19 @@ class Outcomes(NamedTuple):
     next_states: Int[Array, "S A K"]
     probabilities: Float[Array, "S A K"]
     rewards: Float[Array, "S A"] | Float[Array, "S A K"]
+
+    def possible_first(self, width: int) -> "Outcomes":
+        """`width` outcomes for each pair: the possible ones in order, then some of probability zero."""
+        *shape, size = self.probabilities.shape
+        if size == 1:
+            return self
+        counts = jnp.cumsum(self.probabilities > 0, -1, jnp.int32)
+        states, actions, ranks = jnp.indices((*shape, width), jnp.int32)
+        places = count_up_to(lambda k: take(counts, states, actions, k), ranks, size)
+        moved, chances, rewards = (
+            take(x, states, actions, places) if x.ndim == 3 else x for x in self
+        )
+        return Outcomes(moved, jnp.where(ranks < counts[..., -1:], chances, 0), rewards)
 
 
 class AbstractModel(eqx.Module):

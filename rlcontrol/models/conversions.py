@@ -1,5 +1,6 @@
 """From any form of model to the dense and the sparse one."""
 
+import functools
 from typing import Any
 
 import jax
@@ -55,15 +56,22 @@ def _dense_arrays(model: AbstractStationaryModel) -> tuple[jax.Array, jax.Array]
 
 def to_sparse(model: AbstractStationaryModel) -> SparseMDP:
     require_outcomes(model, "The sparse form", model.num_outcomes)
-    outcomes = _outcomes(model)
-    # Impossible outcomes are dropped where it is known which they are.
-    if not is_traced(outcomes.probabilities):
-        possible = outcomes.probabilities > 0
-        order = jnp.argsort(~possible, -1)[..., : int(possible.sum(-1).max())]
-        outcomes = [jnp.take_along_axis(x, order, -1) if x.ndim == 3 else x for x in outcomes]
-    return SparseMDP(*outcomes, **masks_of(model))
+    width = widest_row(model)
+    return SparseMDP(*_outcomes(model, width), **masks_of(model))
+
+
+def widest_row(model: AbstractStationaryModel) -> int:
+    """The most outcomes that any pair can have, as far as is known before a trace runs."""
+    found = None if is_traced(model) else _widest_row(model)
+    return model.num_outcomes if found is None or is_traced(found) else int(found)
 
 
 @jax.jit
-def _outcomes(model: AbstractStationaryModel) -> Outcomes:
-    return model.outcomes()
+def _widest_row(model: AbstractStationaryModel) -> jax.Array:
+    return (model.outcomes().probabilities > 0).sum(-1).max()
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _outcomes(model: AbstractStationaryModel, width: int) -> Outcomes:
+    outcomes = model.outcomes()
+    return outcomes if width == model.num_outcomes else outcomes.possible_first(width)

@@ -4,6 +4,7 @@ The start distribution, each step (in two layers, for a post-decision model) and
 reward all have the same form, so each computation on returns is one rule applied layer by layer.
 """
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from rlcontrol.core.arrays import is_integer, take
 from rlcontrol.core.checks import without_derivative
 from rlcontrol.core.memory import require_memory
 from rlcontrol.models.base import AbstractModel, Outcomes
+from rlcontrol.models.conversions import widest_row
 from rlcontrol.objectives import FiniteHorizon
 from rlcontrol.policies import at_time
 
@@ -32,12 +34,9 @@ class Layer(NamedTuple):
     @classmethod
     def of(cls, outcomes: Outcomes, open: Any = True) -> "Layer":
         """With the possible outcomes first, so that a sum can stop early."""
-        to, chances, rewards = outcomes
+        to, chances, rewards = outcomes.possible_first(outcomes.next_states.shape[-1])
         rewards = jnp.broadcast_to(rewards if rewards.ndim == 3 else rewards[..., None], to.shape)
-        layer = cls(to, chances, rewards, jnp.broadcast_to(open, to.shape[:2]))
-        if to.shape[-1] == 1:
-            return layer
-        return cls(*jax.lax.sort((chances == 0, *layer[:3]), is_stable=True)[1:], open=layer.open)
+        return cls(to, chances, rewards, jnp.broadcast_to(open, to.shape[:2]))
 
     def possible(self, reached: Array) -> Bool[Array, "N A K"]:
         return (self.chances > 0) & (self.open & reached[:, None])[..., None]
@@ -111,7 +110,12 @@ class Unrolled(eqx.Module):
             "Use the returns of simulate instead.",
         )
         message = "Returns are counted on a grid, which has no derivative. Differentiate evaluate."
-        return without_derivative(problem, message)
+        problem = without_derivative(problem, message)
+        # Every step goes through each listed outcome, even if most are impossible.
+        listed = len(problem.shapes()) == 1 and model.horizon is None and count > 2**16
+        if listed and 2 * widest_row(model.at(0)) <= model.at(0).num_outcomes:
+            return dataclasses.replace(problem, model=model.at(0).to_sparse())
+        return problem
 
     def start(self) -> Layer:
         states = jnp.arange(self.model.num_states, dtype=jnp.int32)[None, None]

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, UInt32
 
-from rlcontrol.core.arrays import take
+from rlcontrol.core.arrays import count_up_to, take
 from rlcontrol.core.batching import map_in_chunks
 from rlcontrol.core.checks import without_derivative
 
@@ -58,12 +58,17 @@ def _alias_row(probabilities: Float[Array, " K"], width: int) -> UInt32[Array, "
     short, spare = full - jnp.minimum(mass, full), jnp.maximum(mass, full) - full
     needed, offered = jnp.cumsum(short), jnp.cumsum(spare)
 
-    def find(sums: Array, queries: Array, side: str) -> Array:
-        return jnp.minimum(jnp.searchsorted(sums, queries, side), width - 1)
-
-    alias = find(offered, jnp.where(short > 0, needed - short, offered), "right")
-    # A donor that runs out finishes the column that it is filling, and the next donor repays it.
-    overdrawn = take(needed, find(needed, offered, "left")) - offered
+    # A short column looks for its donor. A donor that runs out finishes the column that it is
+    # filling, so it looks for that, and the next donor repays it. One search serves both.
+    sums, gives = jnp.concatenate([offered, needed]), spare > 0
+    found = count_up_to(
+        lambda place: take(sums, place + width * gives),
+        jnp.where(gives, offered - 1, needed - short),
+        width,
+    )
+    donors = jnp.where(gives, jnp.arange(width, dtype=jnp.int32), width - 1)
+    next_donor = jnp.roll(jax.lax.cummin(donors, reverse=True), -1)
+    alias, overdrawn = jnp.where(gives, next_donor, found), take(needed, found) - offered
     threshold = jnp.where(spare > 0, full - overdrawn, mass)
     return threshold | (alias.astype(jnp.uint32) << (shift + 1))
 
@@ -94,13 +99,7 @@ class CumulativeRows(AbstractRows):
         )
 
     def draw(self, row: tuple[Array, ...], bits: UInt32[Array, ""]) -> Array:
-        size = len(self.sums)
-        # A binary search; unrolled, it fuses into one loop over the episodes.
-        found = jnp.int32(0)
-        for power in reversed(range((size - 1).bit_length())):
-            probe = jnp.minimum(found + 2**power, size) - 1
-            found = jnp.where(take(self.sums, probe, *row) <= bits >> 1, probe + 1, found)
-        return jnp.minimum(found, size - 1)
+        return count_up_to(lambda place: take(self.sums, place, *row), bits >> 1, len(self.sums))
 
 
 class AliasRows(AbstractRows):

@@ -185,7 +185,7 @@ def test_gamma_variates(shape):
 
     assert (
         kstest(
-            np.asarray(jax.jit(log_gamma)(KEY, jnp.full(5000, shape)), float), loggamma(shape).cdf
+            np.asarray(jax.jit(log_gamma)(KEY, jnp.full(40_000, shape)), float), loggamma(shape).cdf
         ).pvalue
         > 1e-3
     )

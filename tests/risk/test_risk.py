@@ -282,3 +282,10 @@ def test_edges(tmp_path):
 def test_bad_input_is_refused(call, message):
     with pytest.raises(ValueError, match=message):
         call(Case(0).model, Case(0).objective)
+
+
+def test_a_dense_model_of_mostly_zeros_has_the_law_of_its_sparse_form():
+    grid, walk = rl.problems.slippery_grid(12), rl.FiniteHorizon(30)
+    model = rl.SparseMDP(grid.next_states, grid.probabilities, grid.next_states % 3, initial=0)
+    sparse, dense = (rl.solve_cvar(x, walk, level=0.2).value for x in (model, model.to_dense()))
+    np.testing.assert_allclose(dense, sparse, rtol=1e-5)
