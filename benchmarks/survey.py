@@ -169,7 +169,12 @@ def cells(form: str, size: str, chosen: list[str]) -> list[dict[str, Any]]:
     prices = 3.0 + jnp.arange(members) % 3
     one, batch, found = build(prices[0]), jax.vmap(build)(prices), []
     for name, verb in verbs.items():
-        if chosen and name not in chosen:
+        # These two would keep T·S·A·S counts, and take minutes.
+        heavy = (form, size) == ("time_varying", "large") and name in (
+            "ucbvi",
+            "posterior_sampling",
+        )
+        if heavy or (chosen and name not in chosen):
             continue
 
         def total(model: Any, verb: Callable = verb) -> Any:

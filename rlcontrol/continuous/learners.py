@@ -81,8 +81,12 @@ class AbstractDiffusionLearner(AbstractLearner):
         return self.problem, policy, self.temperature, self.target, self.dt
 
     def summary(self, state: Learning) -> Scalar:
-        values = self.values(state.average, state.scales, 0 * self.dt, self.starts(1))
+        values = self.values(state.average, state.scales, 0 * self.dt, self.judged())
         return self.estimate(state.average, values.mean())
+
+    def judged(self) -> States:
+        """The states whose mean value is reported."""
+        return self.starts(1)
 
     def starts(self, count: int) -> States:
         return jnp.broadcast_to(self.problem.initial, (count, len(self.problem.initial)))

@@ -49,8 +49,8 @@ class Offline(AbstractDiffusionLearner):
 class Replay(Offline):
     """Offline, on paths or pieces of paths drawn from a `Recording`."""
 
-    def starts(self, count: int) -> States:
-        return self.problem.states[:1024, 0] if count == 1 else super().starts(count)
+    def judged(self) -> States:
+        return self.problem.states[:, 0]
 
     def geometric(self, key: Array) -> Array:
         """The entries that are positive, and far from symmetric unless taken in logarithms."""

@@ -98,12 +98,14 @@ def distribution(
         ).get_facecolor()[:3]
     # Each further law on these axes writes its labels lower down.
     height = 0.98 - 0.07 * (len({text.get_color() for text in ax.texts}))
-    for level, place in zip(marks, np.asarray(law.quantile(marks)), strict=True):
+    places = np.asarray(law.quantile(marks))
+    for place in np.unique(places):
+        text = "\n".join(f" {100 * level:g}%" for level in marks[places == place])
         ax.axvline(place, color=colour, linestyle="--", linewidth=1)
         ax.text(
             place,
             height,
-            f" {100 * level:g}%",
+            text,
             color=colour,
             va="top",
             transform=ax.get_xaxis_transform(),

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int, Scalar
 
 from rlcontrol.core.arithmetic import on_cpu
 from rlcontrol.core.arrays import take
-from rlcontrol.core.batching import map_in_chunks
+from rlcontrol.core.batching import in_turn, map_in_chunks
 from rlcontrol.risk.grids import LARGEST_COUNT, Grid, rounded_down, tolerance
 from rlcontrol.risk.layers import Layer, Parts, Unrolled, gathered, span
 
@@ -139,6 +139,10 @@ def _backup(
 
 def induct(problem: Unrolled, grid: Grid, measure: Measure) -> tuple[Windows, Parts]:
     """The start's window, without its axis of nodes, and every layer's note."""
+    return in_turn(lambda given: _induct(*given, measure))((problem, grid))
+
+
+def _induct(problem: Unrolled, grid: Grid, measure: Measure) -> tuple[Windows, Parts]:
     dtype, zero = problem.model.dtype, jnp.zeros(1, jnp.int32)
     above = jnp.arange(grid.size, dtype=dtype)
     values = jnp.where(above > 0, measure.above + measure.slope * above, measure.at)[None]

@@ -106,6 +106,8 @@ def test_off_a_lattice_the_bounds_hold_and_narrow(unit, discount):
             law = rl.return_distribution(case.model, policy, case.objective, grid=grid)
             low, high = law.quantile_bounds(LEVELS)
             assert_between(low, quantiles(paths), high)
+            least, most = law.cvar_bounds(LEVELS)
+            assert_between(least, cvars(paths), most)
             np.testing.assert_allclose(law.mean(), sum(w * q for w, q in paths), atol=1e-4)
             widths.append(float(high[0] - low[0]))
         assert not law.exact and widths[2] < min(widths[1] / 8, 0.05)
