@@ -109,7 +109,7 @@ class TimeVarying(AbstractModel):
     def allowed_over_time(self) -> Bool[Array, "*T S A"]:
         if not self.build.varies_with(0)[0].allowed:
             return self.allowed
-        return jax.lax.map(lambda t: self.at(t).allowed, jnp.arange(self.steps))
+        return _allowed_by_step(self)
 
     def to_dense(self) -> "TimeVarying":
         return TimeVarying(
@@ -119,6 +119,11 @@ class TimeVarying(AbstractModel):
             state_labels=self.state_labels,
             action_labels=self.action_labels,
         )
+
+
+@jax.jit
+def _allowed_by_step(model: TimeVarying) -> Bool[Array, "T S A"]:
+    return jax.lax.map(lambda t: model.at(t).allowed, jnp.arange(model.steps))
 
 
 def _member(t: Array, models: AbstractStationaryModel) -> AbstractStationaryModel:
