@@ -24,6 +24,15 @@ if jax.__version_info__ < (0, 11):
     )
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _share_programs(tmp_path_factory, worker_id):
+    """A program is compiled once in a run, whichever worker needs it, and however often."""
+    folder = tmp_path_factory.getbasetemp()
+    folder = folder if worker_id == "master" else folder.parent
+    jax.config.update("jax_compilation_cache_dir", str(folder / "programs"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
 @pytest.fixture(autouse=True)
 def _example_names(doctest_namespace):
     doctest_namespace.update(jax=jax, jnp=jnp, np=np, rl=rl)

@@ -61,7 +61,8 @@ class Fit(eqx.Module):
 
     def __repr__(self) -> str:
         if is_traced(self) or np.ndim(self.run.rounds) or not eqx.is_array(self.values):
-            return f"Fit(values of shape {np.shape(self.values)})"
+            batch = f"batch {np.shape(self.run.rounds)}, " * bool(np.ndim(self.run.rounds))
+            return f"Fit({batch}values of shape {np.shape(self.values)})"
         timed = self.values.ndim == 2
         columns = {
             "value": self.values[0] if timed else self.values,

@@ -44,7 +44,8 @@ class Solution(eqx.Module):
 
     def __repr__(self) -> str:
         if is_traced(self) or not eqx.is_array(self.values) or np.ndim(self.error_bound):
-            return f"Solution(values of shape {np.shape(self.values)})"
+            batch = f"batch {np.shape(self.error_bound)}, " * bool(np.ndim(self.error_bound))
+            return f"Solution({batch}values of shape {np.shape(self.values)})"
         timed = self.values.ndim == 2
         title = (
             f"Solution(error_bound={self.error_bound:.2g}, converged={self.converged}, "

@@ -13,6 +13,8 @@ else:
 
 def canvas(ax: Axes | None) -> Axes:
     if ax is not None:
+        if not hasattr(ax, "plot"):
+            raise ValueError(f"ax must be one matplotlib Axes, got {type(ax).__name__}.")
         return ax
     try:
         from matplotlib import pyplot
@@ -39,6 +41,15 @@ def finished(ax: Axes, xlabel: str, ylabel: str) -> Axes:
         once = dict(sorted(zip(labels, lines, strict=True), key=lambda pair: pair[0] == "exact"))
         ax.legend(once.values(), once, frameon=False)
     return ax
+
+
+def numbers(given: Any, wanted: str, advice: str = "") -> np.ndarray:
+    array = (
+        np.asarray(given) if hasattr(given, "shape") or isinstance(given, list | tuple) else None
+    )
+    if array is None or array.dtype.kind not in "iuf":
+        raise ValueError(f"This draws {wanted}, got {type(given).__name__}. {advice}".strip())
+    return array
 
 
 def entry(name: str, index: int, count: int) -> int:

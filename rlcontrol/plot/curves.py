@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from rlcontrol.plot.canvas import Axes, banded, canvas, finished
+from rlcontrol.plot.canvas import Axes, banded, canvas, finished, numbers
 from rlcontrol.risk.laws import ReturnDistribution
 
 
 def _runs(fit: Any) -> np.ndarray:
-    runs = np.asarray(getattr(fit, "history", fit))
-    if runs.ndim not in (1, 2) or runs.dtype.kind not in "iuf":
+    runs = numbers(getattr(fit, "history", fit), "a result of training, or its history")
+    if runs.ndim not in (1, 2):
         raise ValueError(
             "This draws a history of one number per update, [updates] or [seeds, updates]; got "
             f"{runs.dtype} of shape {runs.shape}."
@@ -35,6 +35,8 @@ def learning_curve(
     runs, ax = _runs(fit), canvas(ax)
     banded(ax, np.arange(1, runs.shape[1] + 1), runs, label)
     if exact is not None:
+        if not np.isscalar(exact) and getattr(exact, "shape", None) != ():
+            raise ValueError("exact must be one number, such as model.initial @ best.values[0].")
         ax.axhline(float(exact), color="black", linestyle="--", linewidth=1, label="exact")
     return finished(ax, "update", "estimate")
 
@@ -72,8 +74,10 @@ def distribution(
         >>> rl.plot.distribution(rl.return_distribution(shop, rl.solve(shop, month).policy, month))
         <Axes: xlabel='return', ylabel='density'>
     """
-    if not isinstance(law, ReturnDistribution) or law.support.ndim != 1:
-        raise ValueError("This draws one result of return_distribution. Of a batch, pick one.")
+    if not isinstance(law, ReturnDistribution):
+        raise ValueError(f"This draws what return_distribution returns, got {type(law).__name__}.")
+    if law.support.ndim != 1:
+        raise ValueError("This is a batch of laws. Pick one: jax.tree.map(lambda x: x[0], law).")
     ax, marks = canvas(ax), np.atleast_1d(np.asarray(levels, float))
     support, chances = np.asarray(law.support, float), np.asarray(law.probabilities, float)
     # Tails too thin to see would squeeze the rest.

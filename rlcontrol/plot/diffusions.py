@@ -75,6 +75,8 @@ def feedback(
 
     def curve(source: Any, t: float) -> np.ndarray:
         policy = getattr(source, "policy", source)
+        if not callable(policy):
+            raise ValueError("This draws a function policy(t, x). For a table, see plot.policy.")
         found = jax.vmap(lambda x: jnp.atleast_1d(policy(t, x)))(points)
         return np.asarray(found[:, entry("action", action, found.shape[1])])
 

@@ -6,25 +6,41 @@ from typing import Any
 import numpy as np
 
 from rlcontrol.core.labels import Labels
-from rlcontrol.plot.canvas import Axes, canvas, entry
+from rlcontrol.learning.fit import Fit
+from rlcontrol.planning.solution import Solution
+from rlcontrol.plot.canvas import Axes, canvas, entry, numbers
 from rlcontrol.policies import has_time_axis
-from rlcontrol.problems.grids import CLIFF_MAP, MOVES, read_map
+from rlcontrol.problems.grids import MOVES, read_map
+
+
+def _field(result: Any, name: str) -> np.ndarray:
+    """The values or the policy of one result, or the array that was given in its place."""
+    if isinstance(result, Solution | Fit):
+        batch = np.shape(result.error_bound if isinstance(result, Solution) else result.run.rounds)
+        if batch:
+            raise ValueError(
+                f"This is a batch of shape {batch}. Pick one: jax.tree.map(lambda x: x[0], result)."
+            )
+        result = getattr(result, name)
+    advice = "For a risk policy, see plot.distribution; for continuous time, plot.feedback."
+    return numbers(result, f"a Solution, a Fit or its {name}", advice)
 
 
 def _table(result: Any) -> np.ndarray:
     """A policy's actions or probabilities."""
-    table = np.asarray(getattr(result, "policy", result))
-    if table.dtype.kind not in "iuf" or table.ndim - (table.dtype.kind == "f") not in (1, 2):
+    table = _field(result, "policy")
+    chances = table.dtype.kind == "f"
+    if table.ndim - chances not in (1, 2) or (chances and not np.allclose(table.sum(-1), 1, 1e-3)):
         raise ValueError(
-            "This draws one policy: actions [S] or [T, S], probabilities [S, A] or [T, S, A], or a "
-            f"result that holds them; got {table.dtype} of shape {table.shape}. Of a batch, pick one."
+            "A policy is integer actions [S] or [T, S], or probabilities [S, A] or [T, S, A]; got "
+            f"{table.dtype} of shape {table.shape}."
         )
     return table
 
 
 def grid(
     result: Any,
-    layout: str | Sequence[Any] = CLIFF_MAP,
+    layout: str | Sequence[Any],
     *,
     time: int = 0,
     moves: Any = MOVES,
@@ -40,18 +56,22 @@ def grid(
         moves: Each action's step in (row, column); by default north, south, east and west.
 
     Example:
-        >>> rl.plot.grid(rl.solve(rl.problems.windy_cliff(), rl.Discounted(0.95)))
+        >>> rl.plot.grid(rl.solve(rl.problems.windy_cliff("S.E"), rl.Discounted(0.95)), "S.E")
         <Axes...>
     """
     sized = not isinstance(layout, str) and not isinstance(layout[0], str)
     cells = np.full(tuple(layout), ".") if sized else read_map(layout)
-    values = np.asarray(getattr(result, "values", result), float)
+    values = _field(result, "values").astype(float)
     if values.ndim not in (1, 2) or values.shape[-1] - cells.size not in (0, 1):
         raise ValueError(
             f"The layout has {cells.size} cells, and the values have shape {values.shape}. Pass the "
-            "model's map or its (rows, columns); of a batch, pick one."
+            "model's map or its (rows, columns)."
         )
-    values = values[entry("time", time, len(values))] if values.ndim == 2 else values
+    values = (
+        values[entry("time", time, len(values) - hasattr(result, "policy"))]
+        if values.ndim == 2
+        else values
+    )
     ax, idle = canvas(ax), np.isin(cells, ["C", "#", "E"])
     image = ax.imshow(
         np.ma.masked_array(values[: cells.size].reshape(cells.shape), idle), cmap="YlGnBu"

@@ -53,9 +53,7 @@ class TargetPolicy(eqx.Module):
 
     def __repr__(self) -> str:
         *_, horizon, states = self.low.shape
-        return (
-            f"TargetPolicy({horizon:,} steps, {states:,} states, {np.size(self.need):,} level(s))"
-        )
+        return f"TargetPolicy({horizon:,} steps, {states:,} states, levels={np.size(self.need)})"
 
     def __getitem__(self, index: Any) -> "TargetPolicy":
         if isinstance(index, int) and not -len(self.need) <= index < len(self.need):

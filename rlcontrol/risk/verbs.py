@@ -11,6 +11,7 @@ from jaxtyping import Array
 
 from rlcontrol.core.arrays import as_floats, is_traced
 from rlcontrol.core.checks import Fault, checked, enforce, not_finite
+from rlcontrol.core.labels import summary
 from rlcontrol.models.base import AbstractModel
 from rlcontrol.objectives import (
     AbstractObjective,
@@ -153,9 +154,7 @@ class RiskSolution(eqx.Module):
     exact: Array
 
     def __repr__(self) -> str:
-        return (
-            f"RiskSolution(value={self.value}, upper_bound={self.upper_bound}, exact={self.exact})"
-        )
+        return summary(self, f"exact={self.exact}", value=self.value, upper_bound=self.upper_bound)
 
 
 def solve_quantile(

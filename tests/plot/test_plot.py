@@ -34,8 +34,10 @@ def test_a_policy_shows_time_across_and_labels_as_text(ax):
     plot.policy(best, ax=ax).figure.draw_without_rendering()
     np.testing.assert_array_equal(ax.images[0].get_array(), best.policy.T)
     assert [label.get_text() for label in ax.get_yticklabels()] == ["$a_$", "b"]
-    with pytest.raises(ValueError, match="Of a batch, pick one"):
-        plot.policy(np.zeros((2, 3, 4), int), ax=ax)
+    with pytest.raises(ValueError, match=r"a batch of shape \(2,\)"):
+        plot.policy(rl.stack([rl.solve(machine, rl.Discounted(0.5))] * 2), ax=ax)
+    with pytest.raises(ValueError, match="A policy is integer actions"):
+        plot.policy(best.values, ax=ax)
 
 
 def test_curves_show_the_mean_and_a_band_over_seeds(ax):
