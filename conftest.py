@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 from pathlib import Path
 
 import jax
@@ -17,20 +18,19 @@ collect_ignore = ["rlcontrol/planning/triton_induction.py", "tests/planning/inte
 matplotlib.use("agg")
 matplotlib.rcParams["figure.max_open_warning"] = 0
 
-# The tests spend their time compiling, which this halves. Newer JAX is tested as it comes.
+# The tests spend their time compiling, and the workers already fill the cores.
+_FLAGS = " --xla_cpu_parallel_codegen_split_count=1"
 if jax.__version_info__ < (0, 11):
-    os.environ["XLA_FLAGS"] = (
-        os.environ.get("XLA_FLAGS", "") + " --xla_cpu_use_fusion_emitters=false"
-    )
+    _FLAGS += " --xla_cpu_use_fusion_emitters=false"
+os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + _FLAGS
+
+# These compute for long, or test rounding, so they get the machine code that users get.
+_OPTIMISED = re.compile(r"learning|continuous|control|bounds|cases|sweeps|accelerators|README|year")
 
 
-@pytest.fixture(autouse=True, scope="session")
-def _share_programs(tmp_path_factory, worker_id):
-    """A program is compiled once in a run, whichever worker needs it, and however often."""
-    folder = tmp_path_factory.getbasetemp()
-    folder = folder if worker_id == "master" else folder.parent
-    jax.config.update("jax_compilation_cache_dir", str(folder / "programs"))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+@pytest.fixture(autouse=True)
+def _compile_quickly(request):
+    jax.config.update("jax_disable_most_optimizations", not _OPTIMISED.search(request.node.nodeid))
 
 
 @pytest.fixture(autouse=True)

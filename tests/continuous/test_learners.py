@@ -279,7 +279,9 @@ def test_wealth_that_spans_orders_of_magnitude():
 
     options = {"horizon": None, "discount_rate": 0.1, "action_bounds": ([0, 0.001], [2, 1])}
     saver = continuous.Simulator(step, initial=[100.0], action_size=2, **options)
-    fit = continuous.q_learning(saver, temperature=0.001, time_step=0.2, steps=15, key=KEY)
+    fit = continuous.q_learning(
+        saver, temperature=0.001, time_step=0.2, steps=15, updates=300, episodes=512, key=KEY
+    )
     # Under log utility, invest (μ − r) / s² and consume at the discount rate.
     np.testing.assert_allclose(fit.policy(0.0, [100.0]), [1.5, 0.1], rtol=0.1)
 
