@@ -2,7 +2,6 @@
 
 import gc
 import os
-import re
 from pathlib import Path
 
 import jax
@@ -18,19 +17,18 @@ collect_ignore = ["rlcontrol/planning/triton_induction.py", "tests/planning/inte
 matplotlib.use("agg")
 matplotlib.rcParams["figure.max_open_warning"] = 0
 
-# The tests spend their time compiling, and the workers already fill the cores.
-_FLAGS = " --xla_cpu_parallel_codegen_split_count=1"
+# The tests spend their time compiling, which this halves. Newer JAX is tested as it comes.
 if jax.__version_info__ < (0, 11):
-    _FLAGS += " --xla_cpu_use_fusion_emitters=false"
-os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + _FLAGS
-
-# These compute for long, or test rounding, so they get the machine code that users get.
-_OPTIMISED = re.compile(r"learning|continuous|control|bounds|cases|sweeps|accelerators|README|year")
+    os.environ["XLA_FLAGS"] = (
+        os.environ.get("XLA_FLAGS", "") + " --xla_cpu_use_fusion_emitters=false"
+    )
 
 
-@pytest.fixture(autouse=True)
-def _compile_quickly(request):
-    jax.config.update("jax_disable_most_optimizations", not _OPTIMISED.search(request.node.nodeid))
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if isinstance(item, pytest.DoctestItem):
+            item.add_marker("examples")
 
 
 @pytest.fixture(autouse=True)

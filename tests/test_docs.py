@@ -17,6 +17,7 @@ def blocks(name):
     return re.findall(r"```python\n(.*?)```", PAGES[name].read_text(encoding="utf-8"), re.DOTALL)
 
 
+@pytest.mark.examples
 @pytest.mark.parametrize("name", [name for name in PAGES if blocks(name)])
 def test_examples_run(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
