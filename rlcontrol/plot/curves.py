@@ -35,9 +35,11 @@ def learning_curve(
     runs, ax = _runs(fit), canvas(ax)
     banded(ax, np.arange(1, runs.shape[1] + 1), runs, label)
     if exact is not None:
-        if not np.isscalar(exact) and getattr(exact, "shape", None) != ():
+        if np.size(exact) != 1 or np.asarray(exact).dtype.kind not in "iuf":
             raise ValueError("exact must be one number, such as model.initial @ best.values[0].")
-        ax.axhline(float(exact), color="black", linestyle="--", linewidth=1, label="exact")
+        ax.axhline(
+            np.asarray(exact).item(), color="black", linestyle="--", linewidth=1, label="exact"
+        )
     return finished(ax, "update", "estimate")
 
 

@@ -77,7 +77,7 @@ def feedback(
         policy = getattr(source, "policy", source)
         if not callable(policy):
             raise ValueError("This draws a function policy(t, x). For a table, see plot.policy.")
-        found = jax.vmap(lambda x: jnp.atleast_1d(policy(t, x)))(points)
+        found = jax.vmap(lambda x: jnp.ravel(jnp.asarray(policy(t, x))))(points)
         return np.asarray(found[:, entry("action", action, found.shape[1])])
 
     for t in map(float, moments):

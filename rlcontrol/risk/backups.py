@@ -139,7 +139,11 @@ def _backup(
 
 def induct(problem: Unrolled, grid: Grid, measure: Measure) -> tuple[Windows, Parts]:
     """The start's window, without its axis of nodes, and every layer's note."""
-    return in_turn(lambda given: _induct(*given, measure))((problem, grid))
+
+    def one(given: tuple[Unrolled, Grid]) -> tuple[Windows, Parts]:
+        return _induct(*given, measure)
+
+    return in_turn(one)((problem, grid))
 
 
 def _induct(problem: Unrolled, grid: Grid, measure: Measure) -> tuple[Windows, Parts]:
