@@ -187,11 +187,9 @@ def q_learning(
 ) -> Race:
     """All take the same steps, or a sample of them."""
     p, r = (array[0] for array in random_arrays(1, states, actions, np.float32))
-    (built, model), key, steps = (
-        timed(lambda: rl.MDP(p, r)),
-        jax.random.key(0),
-        episodes * updates * length,
-    )
+    built, model = timed(lambda: rl.MDP(p, r))
+    key = jax.random.key(0)
+    steps = episodes * updates * length
     options = {
         "episodes": episodes,
         "updates": updates,

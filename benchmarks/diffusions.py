@@ -20,12 +20,10 @@ from rlcontrol.continuous import examples
 def lopsided(size: int = 50) -> examples.Known:
     """An HJB equation with no symmetry. By Cole and Hopf, u = −log E exp(−g), a product here."""
     rng = np.random.default_rng(0)
-    sigma, weights, aims, drift = (
-        rng.uniform(0.5, 1.5, size),
-        rng.uniform(0.1, 3, size) / size,
-        rng.normal(size=size),
-        rng.normal(size=size) / 2,
-    )
+    sigma = rng.uniform(0.5, 1.5, size)
+    weights = rng.uniform(0.1, 3, size) / size
+    aims = rng.normal(size=size)
+    drift = rng.normal(size=size) / 2
     pde = continuous.SemilinearPDE(
         drift=lambda t, x: drift,
         diffusion=lambda t, x: sigma,

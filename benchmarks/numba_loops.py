@@ -53,12 +53,10 @@ def q_learning(
     for state in range(size):
         for action in range(actions):
             cumulative[state, action] = np.cumsum(transitions[state, action])
-    q, visits, ahead, state = (
-        np.zeros((size, actions)),
-        np.zeros((size, actions)),
-        2 / (1 - discount),
-        0,
-    )
+    q = np.zeros((size, actions))
+    visits = np.zeros((size, actions))
+    ahead = 2 / (1 - discount)
+    state = 0
     for step in range(steps):
         if step % length == 0:
             state = np.random.randint(size)

@@ -55,10 +55,8 @@ def numpy_cvar(arrays: tuple[np.ndarray, ...]) -> float:
                 transitions[shelf, there] * padded[there, start : start + width + down]
             )
         windows = np.lib.stride_tricks.sliding_window_view(shelves, width, 1)
-        shortfall, actions = (
-            np.full((states, width), np.inf, np.float32),
-            np.zeros((states, width), np.int8),
-        )
+        shortfall = np.full((states, width), np.inf, np.float32)
+        actions = np.zeros((states, width), np.int8)
         for action in range(after.shape[1]):
             values = windows[after[:, action], -costs[:, action]]
             np.putmask(actions, values < shortfall, action)

@@ -127,10 +127,8 @@ class _Backward(AbstractSolver):
             if self.multistep:
                 return points[rows], row(state.noise, k)[rows], state.targets[rows]
             # Each point steps both ways, which cancels the noise that is linear in the step.
-            x, noise = (
-                jnp.tile(points[rows[: len(rows) // 2]], (2, 1)),
-                increments(pde, key, 1, len(rows), dt, True)[0],
-            )
+            x = jnp.tile(points[rows[: len(rows) // 2]], (2, 1))
+            noise = increments(pde, key, 1, len(rows), dt, True)[0]
             return (
                 x,
                 noise,

@@ -84,10 +84,8 @@ class _Galerkin(AbstractDescent):
         return self.actor(self.problem, parameters[1], units, t, x)
 
     def _residual(self, parameters: PyTree, units: Units, t: Scalar, x: State) -> Scalar:
-        problem, action = (
-            self.problem,
-            () if self.actor is None else (self.act(parameters, units, t, x),),
-        )
+        problem = self.problem
+        action = () if self.actor is None else (self.act(parameters, units, t, x),)
         first = jax.value_and_grad(lambda t, x: self.value_at(parameters, units, t, x), (0, 1))
         (value, (by_time, slope)), along = jax.linearize(lambda x: first(t, x), x)
         sigma = problem.diffusion(t, x, *action)
@@ -136,10 +134,8 @@ class _Galerkin(AbstractDescent):
 
     def loss(self, parameters: PyTree, units: Units, key: Array) -> tuple[Scalar, Scalar]:
         point_key, face_key = jax.random.split(key)
-        points, frozen = (
-            self._points(parameters, units, point_key, self.batch),
-            jax.lax.stop_gradient(parameters),
-        )
+        points = self._points(parameters, units, point_key, self.batch)
+        frozen = jax.lax.stop_gradient(parameters)
         # The value is fitted for the policy as it is, and the policy improved for the value as it is.
         loss = (self._residuals((parameters[0], frozen[1]), units, points) ** 2).mean()
         if self.actor is not None:
@@ -164,10 +160,8 @@ class _Galerkin(AbstractDescent):
         after, before = jax.lax.map(
             size, jax.tree.map(lambda *x: jnp.stack(x), state.parameters, self.first)
         )
-        value, policy = (
-            Learned(self, state, "value_at"),
-            None if self.actor is None else Learned(self, state, "act"),
-        )
+        value = Learned(self, state, "value_at")
+        policy = None if self.actor is None else Learned(self, state, "act")
         found = NeuralSolution(
             value(0, self.problem.initial),
             mismatch=after * state.units.scale / self._span(),

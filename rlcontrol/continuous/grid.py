@@ -314,10 +314,8 @@ def _survey(chain: _Chain) -> tuple[Array, list[Fault]]:
     )
     # Between the sampled times a rate may be a little higher.
     pace = jax.lax.map(greatest, times).max(0) * (1.02 if timed else 1)
-    gaps, ends = (
-        [jnp.diff(axis) for axis in box.axes],
-        jnp.array([(axis[0], axis[-1]) for axis in box.axes]),
-    )
+    gaps = [jnp.diff(axis) for axis in box.axes]
+    ends = jnp.array([(axis[0], axis[-1]) for axis in box.axes])
 
     faults = [
         Fault(

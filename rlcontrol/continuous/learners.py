@@ -239,10 +239,8 @@ class AbstractDiffusionLearner(AbstractLearner):
     def geometric(self, key: Array) -> Array:
         """The entries of the state that stay at zero once there, as wealth and populations do."""
         problem, size = self.problem, len(self.problem.initial)
-        action, noise = (
-            problem.bounds.squash(jnp.full(problem.action_size, 0.3, problem.dtype)),
-            problem.draw(key, (8,)),
-        )
+        action = problem.bounds.squash(jnp.full(problem.action_size, 0.3, problem.dtype))
+        noise = problem.draw(key, (8,))
 
         def stays(entry: Array) -> Array:
             zeroed = jnp.where(jnp.arange(size) == entry, 0, problem.initial)

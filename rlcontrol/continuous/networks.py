@@ -147,10 +147,8 @@ def _blend(old: Array | None, new: Array, share: Scalar) -> Array:
 
 def _network(problem: AbstractControl, direct: int, others: int, quadratic: bool) -> Weights:
     """Two tanh layers for all outputs. The first ones add features, and the others only time."""
-    size, powers = (
-        len(problem.initial),
-        1 if problem.horizon is None else 5,
-    )
+    size = len(problem.initial)
+    powers = 1 if problem.horizon is None else 5
     features = 1 + size + quadratic * len(_pairs(size)[0])
     normal = np.random.default_rng(int(quadratic)).normal
     weights = {

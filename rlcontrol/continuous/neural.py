@@ -74,10 +74,8 @@ class Units(eqx.Module):
 
     @classmethod
     def of(cls, states: Array, values: Array) -> "Units":
-        centre, level = (
-            jnp.nanmean(jnp.where(jnp.isfinite(states), states, jnp.nan), (0, 1)),
-            jnp.nanmean(values),
-        )
+        centre = jnp.nanmean(jnp.where(jnp.isfinite(states), states, jnp.nan), (0, 1))
+        level = jnp.nanmean(values)
         spread, scale = jnp.sqrt(jnp.nanmean((states - centre) ** 2, (0, 1))), jnp.nanstd(values)
         return cls(centre, spread_or_size(spread, centre), level, spread_or_size(scale, level))
 

@@ -8,11 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Scalar
 
-from rlcontrol.continuous.problems import (
-    AbstractDiffusion,
-    ControlProblem,
-    SemilinearPDE,
-)
+from rlcontrol.continuous.problems import AbstractDiffusion, ControlProblem, SemilinearPDE
 from rlcontrol.continuous.rollouts import discounted_length
 from rlcontrol.core.arrays import is_traced
 
@@ -66,10 +62,8 @@ def controlled(
 
 
 def forward(pde: SemilinearPDE, noise: Noise) -> Float[Array, "K+1 N d"]:
-    dt, first = (
-        pde.duration() / len(noise),
-        jnp.broadcast_to(pde.initial, (noise.shape[1], len(pde.initial))),
-    )
+    dt = pde.duration() / len(noise)
+    first = jnp.broadcast_to(pde.initial, (noise.shape[1], len(pde.initial)))
 
     def step(x: Array, inputs: tuple[Scalar, Array]) -> tuple[Array, Array]:
         moved = jax.vmap(lambda x, dw: pde.advance(inputs[0], x, dt, dw))(x, inputs[1])

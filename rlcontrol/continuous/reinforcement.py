@@ -11,12 +11,7 @@ from jaxtyping import Array, Scalar
 
 from rlcontrol.continuous import martingales
 from rlcontrol.continuous.fits import Fit, fitted
-from rlcontrol.continuous.forms import (
-    AbstractForm,
-    Form,
-    GivenPolicy,
-    OwnForm,
-)
+from rlcontrol.continuous.forms import AbstractForm, Form, GivenPolicy, OwnForm
 from rlcontrol.continuous.networks import GaussianActor, GibbsActor, NetworkCritic
 from rlcontrol.continuous.paths import step_count, steps_within, usual_step
 from rlcontrol.continuous.policies import as_policy

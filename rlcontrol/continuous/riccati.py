@@ -11,13 +11,7 @@ from jaxtyping import Array, Float, Scalar
 
 from rlcontrol.continuous.paths import steps_within
 from rlcontrol.continuous.policies import Gaussian
-from rlcontrol.continuous.problems import (
-    ControlProblem,
-    as_point,
-    check_kind,
-    columns,
-    times_noise,
-)
+from rlcontrol.continuous.problems import ControlProblem, as_point, check_kind, columns, times_noise
 from rlcontrol.continuous.rollouts import discounted_length
 from rlcontrol.core.arithmetic import contract, default_tolerance
 from rlcontrol.core.arrays import as_floats, expect_shape, float_dtype
@@ -136,10 +130,8 @@ def linear_quadratic(
         "C": (count, d, d),
         "E": (count, d, k),
     }
-    given, m = (
-        {"A": A, "Q": Q, "N": N, "G": G, "noise": noise, "C": C, "E": E},
-        {"B": jnp.asarray(B)},
-    )
+    given = {"A": A, "Q": Q, "N": N, "G": G, "noise": noise, "C": C, "E": E}
+    m = {"B": jnp.asarray(B)}
     for name, shape in shapes.items():
         array = (
             jnp.zeros(shape, dtype)

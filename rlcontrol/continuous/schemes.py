@@ -67,10 +67,8 @@ def jump_rates(
     problem: ControlProblem, box: Box, t: Scalar, place: Array, action: Array
 ) -> tuple[Array, Array, Array]:
     """Kushner and Dupuis's stencil: the nodes, the rates, and whether it has the right covariance."""
-    (drift, covariance), (up, down) = (
-        _moments(problem, t, box.point(place), action),
-        box.gaps(place),
-    )
+    drift, covariance = _moments(problem, t, box.point(place), action)
+    up, down = box.gaps(place)
     unit, variance, moves, rates = np.eye(len(place), dtype=np.int32), jnp.diag(covariance), [], []
     # Diagonal jumps make the correlations, and jumps along the axes whatever they leave.
     for i, j in itertools.combinations(range(len(place)), 2):
@@ -98,10 +96,8 @@ def jump_rates(
 def paces(problem: ControlProblem, box: Box, t: Scalar, place: Array, action: Array) -> Array:
     """The stencil's total rate, the rates of diffusion and of drift alone, and 1 if it is inconsistent."""
     _, rates, consistent = jump_rates(problem, box, t, place, action)
-    (drift, covariance), gaps = (
-        _moments(problem, t, box.point(place), action),
-        box.gaps(place).mean(0),
-    )
+    drift, covariance = _moments(problem, t, box.point(place), action)
+    gaps = box.gaps(place).mean(0)
     alone = [(jnp.diag(covariance) / gaps**2).sum(), (jnp.abs(drift) / gaps).sum()]
     return jnp.stack([rates.sum(), *alone, (~consistent).astype(rates.dtype)])
 

@@ -29,11 +29,9 @@ class Checkpoint:
         advice = "Delete it, or choose another path, to start afresh."
         if saved.get("kind") != "Checkpoint":
             raise ValueError(f"{self.path} exists and is no checkpoint. {advice}")
-        fields, (leaves, structure), rows = (
-            saved["fields"],
-            jax.tree.flatten(run),
-            jax.tree.leaves(history),
-        )
+        fields = saved["fields"]
+        leaves, structure = jax.tree.flatten(run)
+        rows = jax.tree.leaves(history)
 
         def layout(state: list, history: list, identity: Any) -> list:
             return [

@@ -145,11 +145,9 @@ def from_quantecon(
             rewards.shape + rewards.shape[:1],
         )
         return from_scipy(transitions.reshape(-1, len(rewards)), rewards, **options)
-    matrix, states, actions = (
-        _matrix("transitions", transitions),
-        np.asarray(s_indices),
-        np.asarray(a_indices),
-    )
+    matrix = _matrix("transitions", transitions)
+    states = np.asarray(s_indices)
+    actions = np.asarray(a_indices)
     for name, array in {"rewards": rewards, "s_indices": states, "a_indices": actions}.items():
         expect_shape(name, array, "one for each row of transitions", matrix.shape[:1])
     shape = matrix.shape[1], int(actions.max()) + 1

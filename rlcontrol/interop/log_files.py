@@ -28,10 +28,8 @@ ALIASES = {
     "episode": ("episode", "episode_id"),
 }
 REQUIRED = ("state", "action", "reward")
-_TRUE, _FALSE = (
-    {"1", "1.0", "1,0", "true", "t", "yes", "y"},
-    {"0", "0.0", "0,0", "false", "f", "no", "n"},
-)
+_TRUE = {"1", "1.0", "1,0", "true", "t", "yes", "y"}
+_FALSE = {"0", "0.0", "0,0", "false", "f", "no", "n"}
 
 
 class Columns(NamedTuple):
@@ -130,11 +128,9 @@ def _read_file(path: Path, names: dict[str, Any], encoding: str) -> Columns:
         options, key=lambda x: (matches(x[0]), len(x[0]) > 2), default=([], 0, ",")
     )
     places = _chosen([name.strip() for name in header], names)
-    reader, rows, numbers = (
-        csv.reader(lines[above + 1 :], delimiter=mark, skipinitialspace=True, strict=True),
-        [],
-        [],
-    )
+    reader = csv.reader(lines[above + 1 :], delimiter=mark, skipinitialspace=True, strict=True)
+    rows = []
+    numbers = []
     try:
         for cells in reader:
             if not "".join(cells).strip() or cells == header:

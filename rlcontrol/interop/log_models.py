@@ -229,20 +229,16 @@ def value_interval(
         >>> bool(1.6 < found.low < 2 < found.high < 2.4)
         True
     """
-    keys, level = (
-        _keys(model, key, draws),
-        number("level", level, lambda x: (x > 0) & (x < 1), "between 0 and 1"),
-    )
+    keys = _keys(model, key, draws)
+    level = number("level", level, lambda x: (x > 0) & (x < 1), "between 0 and 1")
     shares = jnp.array([(1 - level) / 2, 0.5, (1 + level) / 2])
 
     def value(model: SparseMDP, policy: Array) -> Array:
         return start_value(model, evaluate(model, policy, objective))
 
     if policy is not None:
-        estimate, table = (
-            value(model, policy),
-            jnp.asarray(as_table(policy, model, horizon_of(objective))),
-        )
+        estimate = value(model, policy)
+        table = jnp.asarray(as_table(policy, model, horizon_of(objective)))
         low, _, high = jnp.quantile(
             sweep(lambda key: value(_redrawn(model, key), table), keys), shares
         )

@@ -99,11 +99,9 @@ def _numbered(
     if all(whole.values()) and labels[0] >= 0 and labels[-1] < 1000 + 10 * len(labels):
         order, count, labels = {label: label for label in labels}, labels[-1] + 1, None
     else:
-        order, count, labels = (
-            {label: i for i, label in enumerate(labels)},
-            len(labels),
-            tuple(labels),
-        )
+        order = {label: i for i, label in enumerate(labels)}
+        count = len(labels)
+        labels = tuple(labels)
     numbers = [
         np.array([order.get(names.get(text), -1) for text in texts])[codes]
         for texts, codes in found

@@ -7,17 +7,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Scalar
 
-from rlcontrol.core.arrays import (
-    as_indices,
-    as_key,
-    take,
-)
+from rlcontrol.core.arrays import as_indices, as_key, take
 from rlcontrol.core.checks import Fault, checked
 from rlcontrol.learning.exploration import AbstractExploration, as_exploration, best_known
 from rlcontrol.learning.traces import AbstractAgent, Knowledge, Transition, outside
-from rlcontrol.objectives import (
-    AbstractObjective,
-)
+from rlcontrol.objectives import AbstractObjective
 from rlcontrol.sampling.categorical import search
 
 

@@ -53,10 +53,8 @@ class AbstractExplorer(AbstractFitter):
     def init(self, key: Array) -> Experience:
         source = self.arena.source
         pairs = (source.horizon or 1, source.num_states, source.num_actions)
-        zero, policy = (
-            jnp.zeros((), source.dtype),
-            jnp.zeros(self.arena.allowed().shape[:-1], jnp.int32),
-        )
+        zero = jnp.zeros((), source.dtype)
+        policy = jnp.zeros(self.arena.allowed().shape[:-1], jnp.int32)
         return Experience(
             jnp.zeros((*pairs, pairs[1] + 1), jnp.int32),
             jnp.zeros(pairs, zero.dtype),

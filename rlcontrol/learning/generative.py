@@ -144,11 +144,9 @@ def _estimated(source: Source, key: Array, *, samples: int) -> tuple[SparseMDP, 
     def at(t: Array) -> SparseMDP:
         moved, rewards, ended = _draw_everywhere(sampler, t, samples, jax.random.fold_in(key, t))
         allowed = source.allowed_over_time()
-        allowed, terminal, initial = (
-            allowed[t] if allowed.ndim == 3 else allowed,
-            source.terminal,
-            source.initial,
-        )
+        allowed = allowed[t] if allowed.ndim == 3 else allowed
+        terminal = source.terminal
+        initial = source.initial
         if isinstance(source, Simulator):
             parts = (jnp.where(ended, count, moved), rewards, allowed, initial)
             moved, rewards, allowed, initial = (

@@ -214,11 +214,9 @@ def policy_gradient(
         require_table(model, objective, model.num_actions)
         horizon = horizon_of(objective)
         shape = (*([horizon] if horizon else []), model.num_states, model.num_actions)
-        family, first, rate = (
-            _Logits(),
-            jnp.zeros(shape, model.dtype),
-            jnp.asarray(0.1 - 0.06 * decay**8),
-        )
+        family = _Logits()
+        first = jnp.zeros(shape, model.dtype)
+        rate = jnp.asarray(0.1 - 0.06 * decay**8)
     else:
         logits = Function.of("actor", actor, features, model, (model.num_actions,))
         family, first, rate = _Network(logits), logits.parameters, 0.1 if actor is None else 0.003

@@ -63,10 +63,8 @@ def lambda_returns(
     expect_shape("rewards", rewards, "[T]", (rewards.size,))
     expect_shape("values", values, "[T + 1]", (rewards.size + 1,))
     expect_shape("terminated", terminated, "[T]", rewards.shape)
-    discount, decay = (
-        fraction("discount", discount, dtype),
-        fraction("trace_decay", trace_decay, dtype),
-    )
+    discount = fraction("discount", discount, dtype)
+    decay = fraction("trace_decay", trace_decay, dtype)
     return _lambda_returns(rewards, values, terminated, discount, decay)
 
 

@@ -83,10 +83,8 @@ class AbstractAgent(eqx.Module):
         trace_decay: Any,
         learning_rate: Any,
     ) -> None:
-        shape, dtype = (
-            (as_count("num_states", shape[0]), as_count("num_actions", shape[1])),
-            jnp.result_type(float),
-        )
+        shape = (as_count("num_states", shape[0]), as_count("num_actions", shape[1]))
+        dtype = jnp.result_type(float)
         check_objective(objective, shape[0])
         if isinstance(objective, AverageReward) or horizon_of(objective) == 0:
             raise ValueError(
@@ -99,10 +97,8 @@ class AbstractAgent(eqx.Module):
         )
         expect_shape("allowed", allowed, "[S, A]", shape)
         decay = fraction("trace_decay", trace_decay, dtype)
-        self.objective, self.allowed = (
-            objective.astype(dtype),
-            allowed | ~allowed.any(1, keepdims=True),
-        )
+        self.objective = objective.astype(dtype)
+        self.allowed = allowed | ~allowed.any(1, keepdims=True)
         self.trace_decay = decay if is_traced(decay) or decay else None
         self.rate = as_rate(learning_rate, dtype)
 
@@ -144,11 +140,9 @@ class AbstractAgent(eqx.Module):
 
     def learn(self, knowledge: Knowledge, step: Transition) -> Knowledge:
         objective, horizon, t = self.objective, horizon_of(self.objective), knowledge.time
-        q, ahead, over = (
-            self.row(knowledge, step.state),
-            self.ahead(knowledge, self.row(knowledge, step.next_state, 1), step),
-            step.truncated,
-        )
+        q = self.row(knowledge, step.state)
+        ahead = self.ahead(knowledge, self.row(knowledge, step.next_state, 1), step)
+        over = step.truncated
         if isinstance(objective, FiniteHorizon):
             over |= t + 1 == horizon
             ahead = jnp.where(
@@ -168,10 +162,8 @@ class AbstractAgent(eqx.Module):
             if self.trace_decay is None
             else objective.discount * self.trace_decay * self.keeps_traces(q, step)
         )
-        traces, entries = (
-            (decay * knowledge.traces).at[slot].add(1),
-            knowledge.entries.at[slot].set(entry),
-        )
+        traces = (decay * knowledge.traces).at[slot].add(1)
+        entries = knowledge.entries.at[slot].set(entry)
         visits = knowledge.visits.ravel()
         visits = visits.at[entry].add(take(visits, entry) < 2**31 - 1)
         steps_ahead = jnp.minimum(horizon or 1000, 1 / objective.complement)

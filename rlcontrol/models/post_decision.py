@@ -110,10 +110,8 @@ class PostDecisionMDP(AbstractStationaryModel):
         action_labels: Any = None,
     ) -> None:
         dtype = float_dtype(transitions, rewards, outcome_rewards)
-        after, transitions = (
-            as_indices("after", after),
-            as_floats("transitions", transitions, dtype),
-        )
+        after = as_indices("after", after)
+        transitions = as_floats("transitions", transitions, dtype)
         if (
             after.ndim != 2
             or transitions.shape[1:] != after.shape[:1]

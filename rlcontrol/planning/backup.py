@@ -96,10 +96,8 @@ class Lookahead(eqx.Module):
         if is_integer(policy):
             rewards, sizes = jax.tree.map(lambda x: taken(x, policy), (self.rewards, self.sizes))
         else:
-            rewards, sizes = (
-                weigh(policy, _open(self.rewards).T),
-                weigh(policy, self.own_sizes().T),
-            )
+            rewards = weigh(policy, _open(self.rewards).T)
+            sizes = weigh(policy, self.own_sizes().T)
         rewards, sizes = jax.tree.map(lambda x: x[None], (rewards, sizes))
         return dataclasses.replace(
             self, kernel=self.kernel.under(policy), rewards=rewards, sizes=sizes

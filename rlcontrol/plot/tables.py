@@ -147,10 +147,8 @@ def policy(result: Any, *, ax: Axes | None = None) -> Axes:
         image.set_clim(-0.5, count - 0.5)
         ax.set(xlabel="time", ylabel="state")
         ax.locator_params(integer=True)
-        state_axis, action_axis = (
-            ax.yaxis,
-            ax.figure.colorbar(image, ax=ax, label="action").ax.yaxis,
-        )
+        state_axis = ax.yaxis
+        action_axis = ax.figure.colorbar(image, ax=ax, label="action").ax.yaxis
     _name_ticks(state_axis, labels, "state", actions.shape[-1])
     _name_ticks(action_axis, labels, "action", int(actions.max(initial=0)) + 1)
     return ax

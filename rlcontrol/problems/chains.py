@@ -23,10 +23,8 @@ def forest(
         >>> round(float(rl.solve(rl.problems.forest(), rl.Discounted(0.9)).values[0]), 3)
         26.244
     """
-    age, dtype = (
-        np.arange(as_count("ages", ages, least=2)),
-        float_dtype(fire, wait_reward, cut_reward),
-    )
+    age = np.arange(as_count("ages", ages, least=2))
+    dtype = float_dtype(fire, wait_reward, cut_reward)
     fire = fraction("fire", fire, dtype)
     next_states = np.zeros((ages, 2, 2), int)
     next_states[:, 0, 1] = np.minimum(age + 1, ages - 1)

@@ -84,10 +84,8 @@ def windy_cliff(
     grid = read_map(layout)
     dtype = float_dtype(wind, step_cost, fall_cost)
     wind = fraction("wind", wind, dtype)
-    step_cost, fall_cost = (
-        finite("step_cost", step_cost, dtype),
-        finite("fall_cost", fall_cost, dtype),
-    )
+    step_cost = finite("step_cost", step_cost, dtype)
+    fall_cost = finite("fall_cost", fall_cost, dtype)
     cells, sink = np.append(grid.ravel(), "_"), grid.size
     require_memory(
         16 * dtype.itemsize * len(cells) ** 2, "This map's dense model", "Use a SparseMDP."

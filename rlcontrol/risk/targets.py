@@ -158,10 +158,8 @@ def _final(
     problem: Unrolled, policy: TargetPolicy, earned: _Earned
 ) -> tuple[Array, Array, Array, Array]:
     """The terminal rewards' steps and remainders, then the range of the whole return."""
-    reached, counts = (
-        earned.low[-1] <= earned.high[-1],
-        problem.end().rewards[:, 0, 0] / policy.step,
-    )
+    reached = earned.low[-1] <= earned.high[-1]
+    counts = problem.end().rewards[:, 0, 0] / policy.step
     steps, lost = rounded_down(counts, tolerance(counts, reached))
     low = jnp.where(reached, earned.low[-1] + steps, 4 * LARGEST_COUNT).min()
     return (
@@ -312,10 +310,8 @@ def _law(problem: Unrolled, policy: TargetPolicy, *, size: int) -> tuple[tuple, 
         count = (layer.chances > 0).sum(-1).max()
         return jax.lax.fori_loop(0, count, add, (jnp.zeros_like(carry[0]), carry[1]))
 
-    mass, mean_lost = (
-        jnp.zeros((model.num_states, size), model.dtype).at[:, 0].set(model.initial),
-        jnp.zeros((), model.dtype),
-    )
+    mass = jnp.zeros((model.num_states, size), model.dtype).at[:, 0].set(model.initial)
+    mean_lost = jnp.zeros((), model.dtype)
     if problem.objective.horizon:
         mass, mean_lost = jax.lax.fori_loop(0, problem.objective.horizon, step, (mass, mean_lost))
     steps, lost, low, high = _final(problem, policy, earned)

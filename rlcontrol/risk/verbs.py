@@ -53,10 +53,8 @@ def return_distribution(
     if isinstance(policy, TargetPolicy):
         law, count = law_of(policy, model, objective, grid)
     else:
-        policy, endless = (
-            _valid(model, as_table(policy, model, horizon_of(objective))),
-            isinstance(objective, Discounted),
-        )
+        policy = _valid(model, as_table(policy, model, horizon_of(objective)))
+        endless = isinstance(objective, Discounted)
         problem = _unrolled(model, _cut(objective, grid) if endless else objective, policy)
         law, count = _law(
             problem, grid_for(problem, grid, _bytes_per_point(problem)), endless=endless

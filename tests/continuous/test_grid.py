@@ -62,20 +62,16 @@ def test_orders_of_convergence(scheme, order):
 
 
 def test_the_stencil_has_the_right_moments():
-    sigma, drift, axis = (
-        np.array([[0.6, 0], [-0.2, 0.6]]),
-        np.array([0.5, -1]),
-        np.expm1(np.linspace(-0.3, 0.3, 11)) * 3,
-    )
+    sigma = np.array([[0.6, 0], [-0.2, 0.6]])
+    drift = np.array([0.5, -1])
+    axis = np.expm1(np.linspace(-0.3, 0.3, 11)) * 3
     found = continuous.solve_grid(
         problem(drift=lambda t, x, a: drift, diffusion=lambda t, x, a: sigma, initial=[0, 0]),
         states=[axis] * 2,
         actions=[0],
     )
-    moves, chances = (
-        axis[np.stack(np.divmod(found.model.next_states[60, 0], 11))],
-        found.model.probabilities[60, 0],
-    )
+    moves = axis[np.stack(np.divmod(found.model.next_states[60, 0], 11))]
+    chances = found.model.probabilities[60, 0]
     np.testing.assert_allclose(moves @ chances / found.dt, drift, atol=1e-5)
     np.testing.assert_allclose((moves * chances) @ moves.T / found.dt, sigma @ sigma.T, atol=1e-5)
 

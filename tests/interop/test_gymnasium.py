@@ -65,11 +65,9 @@ def test_models_pass_check_env(build):
 
 def test_the_environment_earns_the_model_s_value():
     shop = rl.problems.bike_stock(4, fixed_cost=0.0)
-    best, env, returns = (
-        rl.solve(shop, rl.FiniteHorizon(3)),
-        rl.to_gymnasium(shop, horizon=3),
-        np.zeros(1000),
-    )
+    best = rl.solve(shop, rl.FiniteHorizon(3))
+    env = rl.to_gymnasium(shop, horizon=3)
+    returns = np.zeros(1000)
     for episode in range(1000):
         state, _ = env.reset(seed=episode)
         for t, actions in enumerate(np.asarray(best.policy)):

@@ -44,10 +44,8 @@ def test_what_is_loaded_is_what_was_saved(name, tmp_path, x64):
 
 @pytest.mark.parametrize("name", ITEMS)
 def test_files_of_format_1_open(name):
-    loaded, item = (
-        rl.load(Path(__file__).parents[1] / "data" / "format_1" / f"{name}.npz"),
-        ITEMS[name](),
-    )
+    loaded = rl.load(Path(__file__).parents[1] / "data" / "format_1" / f"{name}.npz")
+    item = ITEMS[name]()
     assert jax.tree.structure(loaded) == jax.tree.structure(item)
     for found, expected in zip(jax.tree.leaves(loaded), jax.tree.leaves(item), strict=True):
         np.testing.assert_allclose(found, expected, atol=1e-5)

@@ -146,12 +146,10 @@ def test_networks_learn_where_no_table_exists():
     def step(x, action, key):
         return x + action - 0.5, -jnp.abs(x + action - 0.5).sum(), False
 
-    source, objective = (
-        rl.Simulator(
-            lambda key: jax.random.uniform(key, (1,), minval=-2, maxval=2), step, num_actions=2
-        ),
-        rl.FiniteHorizon(1),
+    source = rl.Simulator(
+        lambda key: jax.random.uniform(key, (1,), minval=-2, maxval=2), step, num_actions=2
     )
+    objective = rl.FiniteHorizon(1)
     actor, critic = eqx.nn.MLP(1, 2, 16, 1, key=KEY), eqx.nn.MLP(1, "scalar", 16, 1, key=KEY)
     fit = rl.actor_critic(source, objective, actor=actor, critic=critic, episodes=256, key=KEY)
     # The best step leaves | |x| − 1/2 |, whose mean is 5/8.

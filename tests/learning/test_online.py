@@ -62,10 +62,8 @@ def test_bad_steps_are_refused():
 
 def test_one_stream_converges_over_a_horizon():
     p, r = oracles.random_arrays(0)
-    model, objective = (
-        rl.MDP(p, r, terminal=np.arange(5) == 0),
-        rl.FiniteHorizon(3, terminal_reward=r[:, 0], discount=0.9),
-    )
+    model = rl.MDP(p, r, terminal=np.arange(5) == 0)
+    objective = rl.FiniteHorizon(3, terminal_reward=r[:, 0], discount=0.9)
 
     def learn(key):
         return rl.online.run(

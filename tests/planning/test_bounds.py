@@ -26,10 +26,8 @@ def examples(dtype, repeats=1):
 def test_discounted_optimum_and_its_policy(dtype, method):
     for model, p, r, _, _ in examples(dtype, 3):
         for discount in (0.5, 0.99, 0.999 if isinstance(method, rl.ValueIteration) else 0.9999):
-            best, truth = (
-                rl.solve(model, rl.Discounted(discount), method=method),
-                oracles.optimal_values(p, r, discount),
-            )
+            best = rl.solve(model, rl.Discounted(discount), method=method)
+            truth = oracles.optimal_values(p, r, discount)
             assert_covers(best, truth)
             earned = oracles.policy_values(p, r, discount, np.eye(3)[best.policy])
             assert np.abs(earned - truth).max() <= 2 * float(best.error_bound)

@@ -49,10 +49,8 @@ def test_first_and_second_derivatives_match_finite_differences(x64, verb, criter
 
 def test_the_reward_gradient_is_the_occupancy_in_float32_near_discount_one():
     cliff = rl.problems.windy_cliff(step_cost=0.01)
-    policy, start = (
-        np.asarray(rl.solve(cliff, rl.Discounted(0.9999)).policy),
-        int(cliff.initial.argmax()),
-    )
+    policy = np.asarray(rl.solve(cliff, rl.Discounted(0.9999)).policy)
+    start = int(cliff.initial.argmax())
 
     def value(rewards):
         return rl.evaluate(

@@ -72,10 +72,8 @@ def test_the_law_on_a_lattice_is_exact(unit, dtype):
     for seed in range(6):
         case, weights = Case(seed, unit), np.random.default_rng(seed).choice([0, 0.5, 1], (3, 3))
         policy = np.stack([weights, 1 - weights], -1)
-        law, (paths,) = (
-            rl.return_distribution(case.model, policy, case.objective),
-            case.laws(policy),
-        )
+        law = rl.return_distribution(case.model, policy, case.objective)
+        (paths,) = case.laws(policy)
         expected = collections.Counter()
         for total, chance in paths:
             expected[round(total / unit)] += chance
