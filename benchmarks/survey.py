@@ -7,14 +7,17 @@ or beside the other forms. Under `vmap`, times are per member.
 import argparse
 import functools
 import json
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import equinox as eqx
+import gymnasium
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.sparse
 
 import rlcontrol as rl
 from benchmarks.cli import isolated
@@ -68,7 +71,16 @@ def discrete_verbs(states: int) -> dict[str, Callable[[Any], Any]]:
     def agent(m: Any) -> Any:
         return rl.online.QLearning(m.num_states, m.num_actions, year)
 
+    def swept(m: Any) -> Any:
+        discounts = jnp.linspace(0.9, 1, 16)
+        return rl.sweep(
+            lambda x: rl.solve(m, rl.FiniteHorizon(HORIZON, discount=x)).values, discounts
+        )
+
     return {
+        "to_dense": lambda m: m.to_dense(),
+        "to_sparse": lambda m: m.at(0).to_sparse(),
+        "sweep": swept,
         "solve": lambda m: rl.solve(m, year).values,
         "solve soft": lambda m: rl.solve(m, year, temperature=0.5).values,
         "solve discounted": lambda m: rl.solve(m, forever).values,
@@ -148,7 +160,63 @@ def continuous_verbs() -> dict[str, Callable[[Any], Any]]:
             continuous.actor_critic(p, temperature=0.1, **few).value
         ),
         "continuous.q_learning": lambda p: continuous.q_learning(p, temperature=0.1, **few).value,
+        "select_portfolio": lambda p: (
+            continuous.select_portfolio(p, target=1.0, temperature=0.1, **few).value
+        ),
     }
+
+
+def data_cells(size: str, chosen: list[str]) -> list[dict[str, Any]]:
+    """The verbs that read or write data, which run on the host and so only as plain calls."""
+    year, key, model = rl.FiniteHorizon(HORIZON), jax.random.key(0), stock("sparse", size, 3.0)
+    states, actions, *_ = SIZES[size]
+    anywhere = rl.SparseMDP(*model.outcomes())
+    uniform = np.full((states, actions), 1 / actions)
+    seen = jax.device_get(rl.simulate(anywhere, uniform, year, episodes=20 * states, key=key))
+    columns = {
+        "episode": np.indices(seen.actions.shape)[0],
+        "state": seen.states[:, :-1],
+        "action": seen.actions,
+        "reward": seen.rewards,
+        "next_state": seen.states[:, 1:],
+    }
+    columns = {name: x.ravel() for name, x in columns.items()}
+    rows = np.asarray(anywhere.to_dense().transitions)
+    paid, logged = np.zeros((states, actions)), rl.from_log(columns)
+    matrix, plan = scipy.sparse.csr_array(rows.reshape(-1, states)), rl.solve(logged, year).policy
+
+    def play() -> None:
+        env = rl.to_gymnasium(anywhere)
+        env.reset(seed=0)
+        for _ in range(1000):
+            env.step(0)
+
+    with tempfile.TemporaryDirectory() as folder:
+        log, saved = Path(folder, "log.csv"), Path(folder, "model.npz")
+        table = np.stack(list(columns.values()), 1)
+        np.savetxt(log, table, "%g", ",", header=",".join(columns), comments="")
+        rl.save(saved, model)
+        taxi = gymnasium.make("FrozenLake-v1" if size == "small" else "Taxi-v4")
+        calls = {
+            "read_log, file": lambda: rl.read_log(log).states,
+            "read_log, arrays": lambda: rl.read_log(columns).states,
+            "from_log": lambda: rl.from_log(columns),
+            "td_lambda_from_log": lambda: rl.td_lambda_from_log(columns, rl.Discounted(0.9)),
+            "bootstrap": lambda: rl.bootstrap(logged, draws=20, key=key),
+            "value_interval": lambda: rl.value_interval(logged, plan, year, draws=100, key=key),
+            "from_scipy": lambda: rl.from_scipy(matrix, paid),
+            "from_quantecon": lambda: rl.from_quantecon(paid, rows),
+            "from_mdptoolbox": lambda: rl.from_mdptoolbox(rows.transpose(1, 0, 2), paid),
+            "from_gymnasium": lambda: rl.from_gymnasium(taxi),
+            "to_gymnasium, 1000 steps": play,
+            "save": lambda: rl.save(saved, model),
+            "load": lambda: rl.load(saved),
+        }
+        return [
+            {"verb": name, "form": "data", "size": size, "way": "plain"} | measured(call, 1)
+            for name, call in calls.items()
+            if not chosen or name.split(",")[0] in chosen
+        ]
 
 
 def measured(call: Callable[[], Any], members: int) -> dict[str, Any]:
@@ -162,6 +230,8 @@ def measured(call: Callable[[], Any], members: int) -> dict[str, Any]:
 
 
 def cells(form: str, size: str, chosen: list[str]) -> list[dict[str, Any]]:
+    if form == "data":
+        return data_cells(size, chosen)
     states, _, _, members = SIZES[size]
     build = functools.partial(stock if form in FORMS else steered, form, size)
     verbs = discrete_verbs(states) if form in FORMS else continuous_verbs()
@@ -217,7 +287,7 @@ def show(found: list[dict[str, Any]]) -> None:
 if __name__ == "__main__":
     from benchmarks import survey
 
-    forms = [*FORMS, "ControlProblem", "Simulator", "SemilinearPDE"]
+    forms = [*FORMS, "data", "ControlProblem", "Simulator", "SemilinearPDE"]
     parser = argparse.ArgumentParser("python -m benchmarks.survey", description=__doc__)
     parser.add_argument("verbs", nargs="*")
     parser.add_argument("--forms", nargs="+", default=forms, choices=forms)

@@ -26,7 +26,7 @@ from rlcontrol.core.arrays import as_count, row, with_row
 from rlcontrol.core.closures import Closure, spec
 from rlcontrol.core.memory import require_memory
 from rlcontrol.core.optimisers import Optimiser
-from rlcontrol.learning.fit import Loop
+from rlcontrol.core.training import Loop
 
 # The first regression starts from nothing; the others start from the one before.
 _FIRST_EFFORT = 10
@@ -89,17 +89,15 @@ class _Backward(AbstractSolver):
         def outputs(x: State) -> tuple[Scalar, Array]:
             found = self.network(weights, units.standard(x) / len(x) ** 0.5)
             final = pde.terminal(x)
-            return final + gates[0] * (final - units.level) + units.scale * (
-                shift + found[0]
-            ), found[1:]
+            value = final + gates[0] * (final - units.level) + units.scale * (shift + found[0])
+            return value, found[1:]
 
         if self.differentiate:
             (value, _), slope = jax.value_and_grad(outputs, has_aux=True)(x)
             return value, transposed_times(pde.diffusion(t, x), slope)
         value, slope = outputs(x)
-        return value, (1 + gates[1]) * pde.terminal_slope(t, x) + units.scale / jnp.sqrt(
-            pde.noise_size * pde.duration()
-        ) * slope
+        unit = units.scale / jnp.sqrt(pde.noise_size * pde.duration())
+        return value, (1 + gates[1]) * pde.terminal_slope(t, x) + unit * slope
 
     def _stopped(self, t: Scalar, x: State, value: Scalar) -> Scalar:
         return value if self.obstacle is None else jnp.maximum(value, self.obstacle(t, x))
@@ -159,13 +157,9 @@ class _Backward(AbstractSolver):
             gradient = jax.grad(lambda p: loss(residuals(p, data)[0] / units.scale))(carry[0])
             return self.optimiser.step(gradient, carry[1], carry[0])
 
-        def descent(_: Array, parameters: PyTree) -> PyTree:
-            return jax.lax.fori_loop(
-                _ * self.iterations,
-                (_ + 1) * self.iterations,
-                descend,
-                (parameters, self.optimiser.first),
-            )[0]
+        def descent(turn: Array, parameters: PyTree) -> PyTree:
+            first, begin = turn * self.iterations, (parameters, self.optimiser.first)
+            return jax.lax.fori_loop(first, first + self.iterations, descend, begin)[0]
 
         parameters = jax.tree.map(lambda p: row(p, k + 1), state.parameters)
         (shift, gates), weights = jax.lax.fori_loop(
@@ -193,9 +187,8 @@ class _Backward(AbstractSolver):
         function = Learned(
             self, dataclasses.replace(state, states=None, noise=None, targets=None), "value_at"
         )
-        return NeuralSolution(
-            state.value, error, mismatch=mismatch, value_function=function
-        ), mismatch > 3 * state.units.scale + 1e-2 * jnp.abs(state.value)
+        found = NeuralSolution(state.value, error, mismatch=mismatch, value_function=function)
+        return found, state.units.dwarfed_by(mismatch, state.value)
 
 
 def dbdp(

@@ -23,7 +23,7 @@ from rlcontrol.continuous.neural import (
 from rlcontrol.continuous.paths import Noise, forward, increments, mean_and_error, times_of
 from rlcontrol.continuous.problems import ControlProblem, SemilinearPDE, State, check_kind
 from rlcontrol.core.arrays import as_count
-from rlcontrol.learning.fit import Loop
+from rlcontrol.core.training import Loop
 
 _CHUNK = 64
 
@@ -59,13 +59,7 @@ class _DeepBSDE(AbstractDescent):
     paths: int = eqx.field(static=True)
 
     def units(self, key: Array) -> Units:
-        return pilot_units(
-            self.problem,
-            forward(
-                self.problem,
-                increments(self.problem, key, self.steps, 1024, self.problem.duration()),
-            ),
-        )
+        return pilot_units(self.problem, forward(self.problem, self._noise(key, self.steps, 1024)))
 
     def slope(self, parameters: PyTree, units: Units, t: Scalar, x: State) -> Array:
         """z = σᵀ∇u. Two gated guesses stand beside the network: in high dimension it learns little alone."""
@@ -80,9 +74,8 @@ class _DeepBSDE(AbstractDescent):
         )
         found = self.network(parameters[1], jnp.append(summary, standard / size**0.5))
         own = found[2:] + (found[0] * standard if size == count else 0)
-        return units.scale / jnp.sqrt(count * pde.duration()) * own + found[1] * pde.terminal_slope(
-            t, x
-        )
+        unit = units.scale / jnp.sqrt(count * pde.duration())
+        return unit * own + found[1] * pde.terminal_slope(t, x)
 
     def act(self, parameters: PyTree, units: Units, t: Scalar, x: State) -> Array:
         assert self.feedback is not None
@@ -150,9 +143,7 @@ class _DeepBSDE(AbstractDescent):
         )
         # With all the weight on a few paths, neither the step nor its standard error means anything.
         lopsided = weights.sum() ** 2 < 1e-3 * weights.size * (weights**2).sum()
-        return found, lopsided | (
-            found.mismatch > 3 * state.units.scale + 1e-2 * jnp.abs(found.value)
-        )
+        return found, lopsided | state.units.dwarfed_by(found.mismatch, found.value)
 
 
 def deep_bsde(

@@ -15,8 +15,7 @@ from rlcontrol.continuous.problems import as_point
 from rlcontrol.continuous.regimes import Replay
 from rlcontrol.core.checks import ConvergenceError, Fault, checked
 from rlcontrol.core.labels import summary
-from rlcontrol.core.training import Run, train
-from rlcontrol.learning.fit import Loop
+from rlcontrol.core.training import Loop, Run, train
 
 # The rounds over which a discounted run is followed, at most.
 _MOST_ROUNDS = 16
@@ -78,9 +77,7 @@ class Fit(eqx.Module):
         problem = self.learner.problem
         t, x = as_point(problem, t, x)
         # Polynomials in time mean nothing outside the horizon.
-        return jnp.zeros((), t.dtype) if problem.horizon is None else jnp.clip(
-            t, 0, problem.horizon
-        ), x
+        return jnp.clip(t, 0, 0 if problem.horizon is None else problem.horizon), x
 
     def __repr__(self) -> str:
         names = ["value", "standard_error"]

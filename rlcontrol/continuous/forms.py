@@ -2,12 +2,12 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import PyTree, Scalar
+from jaxtyping import Array, PyTree, Scalar
 
 from rlcontrol.continuous.policies import AbstractLaw, Sure, as_law
 from rlcontrol.continuous.problems import AbstractControl, State, shaped
@@ -34,6 +34,8 @@ class Form(NamedTuple):
 
 class AbstractForm(eqx.Module):
     first: PyTree
+    # A built-in form works on `Scales`. As a critic, it leaves the value's level to the learner.
+    built_in: ClassVar[bool] = False
 
     @abc.abstractmethod
     def __call__(self, weights: PyTree, scales: Any, t: Scalar, states: States) -> Any:
@@ -46,6 +48,12 @@ class AbstractForm(eqx.Module):
     def step(self, change: PyTree, direction: PyTree, scales: Any) -> PyTree:
         """What to add to the weights, given the optimiser's change for a direction of ascent."""
         return change
+
+    def finished(
+        self, change: dict[str, Any], scales: Any, times: Array, states: Array, misses: Array
+    ) -> dict[str, Any]:
+        """For a critic, what replaces its entries among the changes to all parameters."""
+        return {}
 
     def carried(self, weights: PyTree, old: Any, new: Any) -> PyTree:
         """The weights of the same function under new scales."""

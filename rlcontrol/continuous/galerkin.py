@@ -34,7 +34,7 @@ from rlcontrol.continuous.problems import (
 from rlcontrol.core.arrays import as_count, as_floats
 from rlcontrol.core.checks import Fault, enforce
 from rlcontrol.core.closures import Closure, spec
-from rlcontrol.learning.fit import Loop
+from rlcontrol.core.training import Loop
 
 _STEPS = 32
 
@@ -75,9 +75,8 @@ class _Galerkin(AbstractDescent):
         if problem.horizon is None:
             return units.level + found
         # This form meets the terminal condition exactly.
-        return (problem.terminal(x) if self.actor is None else problem.terminal_reward(x)) + (
-            1 - t / problem.horizon
-        ) * found
+        final = problem.terminal(x) if self.actor is None else problem.terminal_reward(x)
+        return final + (1 - t / problem.horizon) * found
 
     def act(self, parameters: PyTree, units: Units, t: Scalar, x: State) -> Array:
         assert self.actor is not None

@@ -208,13 +208,9 @@ def solve_grid(
     dt = 1 / jnp.maximum(1.001 * pace[0], 1e-30)
     if scheme == "semi_lagrangian":
         # Its error is of order dt + h² / dt, least for a step in proportion to the spacing.
-        span = (
-            problem.horizon
-            if problem.horizon is not None
-            else 1
-            if average
-            else 1 / problem.discount_rate
-        )
+        span = problem.horizon
+        if span is None:
+            span = 1 if average else 1 / problem.discount_rate
         dt = jnp.minimum(0.7 * jnp.sqrt(span / pace[1]), jnp.minimum(4 / pace[2], span / 20))
     if problem.horizon is not None:
         steps = (

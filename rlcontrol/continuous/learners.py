@@ -13,13 +13,6 @@ from jaxtyping import Array, PyTree, Scalar
 from rlcontrol.continuous import martingales
 from rlcontrol.continuous.forms import AbstractForm
 from rlcontrol.continuous.martingales import AbstractImprovement, ByStep
-from rlcontrol.continuous.networks import (
-    MATRIX_STATES,
-    AbstractActor,
-    NetworkCritic,
-    Scales,
-    summed_products,
-)
 from rlcontrol.continuous.rollouts import (
     Laws,
     States,
@@ -28,8 +21,10 @@ from rlcontrol.continuous.rollouts import (
     final_rewards,
     roll_out,
 )
+from rlcontrol.continuous.scales import MATRIX_STATES, Scales, geometric_entries, summed_products
 from rlcontrol.core.optimisers import Optimiser
 from rlcontrol.core.training import AbstractLearner
+from rlcontrol.learning.returns import decayed_sums
 
 # "critic" and "actor" hold the forms' weights; "gain" and "multiplier" are numbers.
 Parameters = dict[str, Any]
@@ -74,7 +69,6 @@ class AbstractDiffusionLearner(AbstractLearner):
     steps: int = eqx.field(static=True)
     episodes: int = eqx.field(static=True)
     group: int = eqx.field(static=True)
-    scaled: bool = eqx.field(static=True)
 
     def subject(self) -> PyTree:
         policy = self.actor if self.improvement is None else None
@@ -93,7 +87,7 @@ class AbstractDiffusionLearner(AbstractLearner):
 
     def values(self, parameters: Parameters, scales: Any, t: Scalar, states: States) -> Array:
         found = self.critic(parameters["critic"], scales, t, states)
-        if self.target is None or not isinstance(self.critic, NetworkCritic):
+        if self.target is None or not self.critic.built_in:
             return found
         # A network would lag behind the multiplier, so it learns only what J adds to the end's reward.
         return found + self.final(parameters, states)
@@ -105,7 +99,7 @@ class AbstractDiffusionLearner(AbstractLearner):
         """Taken off the rewards of an endless run. A user's discounted critic holds its own level."""
         if self.problem.horizon is not None:
             return 0
-        centred = isinstance(self.critic, NetworkCritic) | (self.problem.discount_rate == 0)
+        centred = self.critic.built_in | (self.problem.discount_rate == 0)
         return jnp.where(centred, parameters["gain"], 0)
 
     def with_level(self, parameters: Parameters, values: Array) -> Array:
@@ -157,7 +151,7 @@ class AbstractDiffusionLearner(AbstractLearner):
     def misses(self, errors: ByStep, gaps: Array) -> ByStep:
         """What the return from each step exceeds the critic's value by."""
         decays = jnp.exp(-self.problem.discount_rate * gaps)
-        return martingales.decayed_sums(errors, decays, reverse=True)
+        return decayed_sums(errors, decays, reverse=True)
 
     def trace_decays(self, gaps: Array) -> Array:
         if self.trace_decay is None:
@@ -209,9 +203,7 @@ class AbstractDiffusionLearner(AbstractLearner):
         )
         change["critic"] = self.critic.step(change["critic"], direction["critic"], scales)
         change["actor"] = self.actor.step(change["actor"], direction["actor"], scales)
-        if isinstance(self.critic, NetworkCritic):
-            assert scales is not None
-            change |= self.critic.finished(change, scales, times, states, misses)
+        change |= self.critic.finished(change, scales, times, states, misses)
         if self.target is not None:
             start = self.problem.initial[0]
             reach = jnp.maximum(abs(old["multiplier"] - start), abs(self.target - start))
@@ -221,40 +213,22 @@ class AbstractDiffusionLearner(AbstractLearner):
 
     def init(self, key: Array) -> Learning:
         parameters, scales, one = self.first, None, jnp.ones_like(self.dt)
-        if self.scaled:
+        if self.critic.built_in or self.actor.built_in:
             scales = Scales.plain(self.problem, self.geometric(key))
             batch = self.pilot(scales, key)
             rate = (batch.steps.rewards - self.temperature * batch.steps.log_densities).mean()
             ends = batch.final is not None and self.target is None
             scales = scales._replace(rate=rate, final=batch.final.mean() if ends else 0 * one)  # type: ignore
-            if "gain" in parameters and isinstance(self.critic, NetworkCritic):
+            if "gain" in parameters and self.critic.built_in:
                 parameters = parameters | {"gain": rate}
             errors = self.assessed(parameters, scales, batch)
-            scales = self.with_system(
-                self.rescaled(parameters, scales, -4 * one, batch, errors), one, 0 * one, batch
-            )
+            scales = self.rescaled(parameters, scales, -4 * one, batch, errors)
+            scales = self.with_system(scales, one, 0 * one, batch)
         states = self.starts(self.episodes)
         return Learning(parameters, parameters, self.optimiser.first, scales, one, states, None)
 
     def geometric(self, key: Array) -> Array:
-        """The entries of the state that stay at zero once there, as wealth and populations do."""
-        problem, size = self.problem, len(self.problem.initial)
-        action = problem.bounds.squash(jnp.full(problem.action_size, 0.3, problem.dtype))
-        noise = problem.draw(key, (8,))
-
-        def stays(entry: Array) -> Array:
-            zeroed = jnp.where(jnp.arange(size) == entry, 0, problem.initial)
-            step = jax.vmap(
-                lambda x, w: problem.move(0 * self.dt, x, action, self.dt, w)[0], (None, 0)
-            )
-            moves = step(problem.initial, noise)[:, entry]
-            return (
-                (step(zeroed, noise)[:, entry] == 0).all()
-                & (moves > 0).all()
-                & (jnp.ptp(moves) > 0)
-            )
-
-        return (problem.initial > 0) & jax.lax.map(stays, jnp.arange(size))
+        return geometric_entries(self.problem, self.dt, key)
 
     def pilot(self, scales: Scales, key: Array) -> Batch:
         return self.sampled(self.first, scales, self.starts(256), key, 1)
@@ -267,7 +241,7 @@ class AbstractDiffusionLearner(AbstractLearner):
         value = misses.var() / 16 + misses.mean() ** 2
         reward = ((batch.steps.rewards - self.gain(parameters)) ** 2).mean()
         scales = scales.moved(share, batch.steps, value, reward)
-        if len(self.problem.initial) > MATRIX_STATES or not isinstance(self.actor, AbstractActor):
+        if len(self.problem.initial) > MATRIX_STATES or not self.actor.built_in:
             return scales
         stride = -(-self.steps // 50)
         features = jax.vmap(lambda t, x: scales.features(self.problem, t, x, False))(
@@ -277,7 +251,7 @@ class AbstractDiffusionLearner(AbstractLearner):
 
     def with_system(self, scales: Scales, contrast: Scalar, count: Any, batch: Batch) -> Scales:
         """Renew the matrix of the critic's Newton step, from some whole groups of the batch."""
-        if len(self.problem.initial) > MATRIX_STATES or not isinstance(self.critic, NetworkCritic):
+        if len(self.problem.initial) > MATRIX_STATES or not self.critic.built_in:
             return scales
         groups, rate = len(batch.last) // self.group, self.problem.discount_rate
         some = (
@@ -316,14 +290,12 @@ class AbstractDiffusionLearner(AbstractLearner):
         average = jax.tree.map(
             lambda mean, new: mean + 5 / (count + 5) * (new - mean), state.average, state.parameters
         )
-        parameters, average = (
-            x
-            | {
-                name: getattr(self, name).carried(x[name], state.scales, scales)
-                for name in ("critic", "actor")
-            }
-            for x in (state.parameters, average)
-        )
+
+        def carried(old: Parameters) -> Parameters:
+            forms = {"critic": self.critic, "actor": self.actor}.items()
+            return old | {name: x.carried(old[name], state.scales, scales) for name, x in forms}
+
+        parameters, average = carried(state.parameters), carried(average)
         states, traces = state.states, jax.tree.map(jnp.zeros_like, state.traces)
         if self.problem.horizon is None:
             # Restarting at the discount rate visits states as often as the discounted value counts them.
@@ -341,5 +313,5 @@ class AbstractDiffusionLearner(AbstractLearner):
         """What multiplies ∇J at each step: the sum over an episode of trace · error, turned round."""
         if self.trace_decay is None:
             return errors
-        sums = martingales.decayed_sums(errors, self.trace_decays(gaps), reverse=True)
+        sums = decayed_sums(errors, self.trace_decays(gaps), reverse=True)
         return sums * self.trace_weight(gaps)

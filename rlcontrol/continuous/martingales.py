@@ -11,21 +11,12 @@ critic. A path's error has mean zero whatever the others did, so neither adds a 
 import abc
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Scalar
 
+from rlcontrol.learning.returns import decayed_sums
+
 ByStep = Float[Array, "K N"]
-
-
-def decayed_sums(terms: ByStep, decays: Array, reverse: bool) -> ByStep:
-    """S[k] = terms[k] + decays[k] · S[k + 1], or · S[k − 1] if not `reverse`."""
-
-    def step(other: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
-        total = now[0] + now[1] * other
-        return total, total
-
-    return jax.lax.scan(step, jnp.zeros_like(terms[0]), (terms, decays), reverse=reverse)[1]
 
 
 def _common(errors: Array, group: int) -> Array:

@@ -1,10 +1,7 @@
-"""The learners' default critic and actors: a small network beside a linear-quadratic part.
-
-Inputs and the optimiser's steps are scaled by what the paths show, so units do not matter.
-"""
+"""The learners' default critic and actors: a small network beside a linear-quadratic part."""
 
 import abc
-from typing import Any, NamedTuple
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -13,143 +10,23 @@ from jaxtyping import Array, Float, PyTree, Scalar
 
 from rlcontrol.continuous.bounds import Bounds
 from rlcontrol.continuous.forms import AbstractForm
-from rlcontrol.continuous.neural import clock, spread_or_size
+from rlcontrol.continuous.neural import clock
 from rlcontrol.continuous.policies import FEW_ACTIONS, Gaussian, Gibbs
-from rlcontrol.continuous.problems import AbstractControl, State
-from rlcontrol.continuous.rollouts import States, Steps, discounted_length
+from rlcontrol.continuous.problems import AbstractControl
+from rlcontrol.continuous.rollouts import States, discounted_length
+from rlcontrol.continuous.scales import Scales, pairs_of, state_basis, substituted, time_basis
 from rlcontrol.core.arithmetic import contract
 
 _WIDTH = 16
-# Up to this many states, the critic has every product of two of them; beyond, only squares.
-_FEW_STATES = 8
-# Beyond this many, matrices over the features would cost more than a round.
-MATRIX_STATES = 32
 
 Weights = dict[str, Array]
-
-
-def _powers(process: Any, t: Scalar) -> Array:
-    """Cubics in the time, and a spike for the rush before a heavy terminal cost."""
-    time = clock(process, t)
-    powers = [time**0, time, time**2 - 1 / 3, time**3 - 0.6 * time, 1 / (26 - 25 * time)]
-    return jnp.stack(powers[:1] if process.horizon is None else powers)
-
-
-def _pairs(size: int) -> tuple[np.ndarray, ...]:
-    return np.triu_indices(size) if size <= _FEW_STATES else np.diag_indices(size)
-
-
-def _features(z: Float[Array, "d N"], quadratic: bool) -> Float[Array, "f N"]:
-    rows = [jnp.ones_like(z[:1]), z]
-    if quadratic and len(z) > _FEW_STATES:
-        rows += [z * z - 1]
-    elif quadratic:
-        rows += [z[i] * z[j] - int(i == j) for i, j in zip(*_pairs(len(z)), strict=True)]
-    return jnp.vstack(rows)
-
-
-def _substituted(weights: Float[Array, "... f"], slope: State, shift: State) -> Array:
-    """The weights of the same polynomial in y, where z = slope · y + shift."""
-    constant, linear, quadratic = jnp.split(weights, [1, 1 + len(slope)], -1)
-    constant += (linear * shift).sum(-1, keepdims=True)
-    if quadratic.size:
-        i, j = _pairs(len(slope))
-        extra = shift[i] * shift[j] + (i == j) * (slope[i] ** 2 - 1)
-        constant += (quadratic * extra).sum(-1, keepdims=True)
-        linear = linear.at[..., i].add(quadratic * shift[j]).at[..., j].add(quadratic * shift[i])
-        quadratic *= slope[i] * slope[j]
-    return jnp.concatenate([constant, linear * slope, quadratic], -1)
-
-
-class Scales(NamedTuple):
-    """Where states lie, and how large actions, values and rewards are. They follow the paths."""
-
-    # Where positive, that entry grows by multiplication, and is taken in logarithms above this.
-    floor: State
-    centre: State
-    spread: State
-    action: Float[Array, " k"]
-    value: Scalar
-    reward: Scalar
-    # The first policy's mean rate of reward and terminal reward, which the critic starts from.
-    rate: Scalar
-    final: Scalar
-    # The mean products of the actor's features, and the inverse root of that.
-    products: Any = None
-    whitener: Any = None
-    # How the critic's gradient falls with its linear weights, and a step's share of the inverse.
-    system: Any = None
-    newton: Any = None
-
-    @classmethod
-    def plain(cls, problem: AbstractControl, geometric: Array) -> "Scales":
-        state, one = jnp.ones_like(problem.initial), jnp.ones((), problem.dtype)
-        floor = jnp.where(geometric, 1e-9 * problem.initial, 0)
-        return cls(
-            floor, 0 * state, state, jnp.ones_like(problem.bounds.low), one, one, 0 * one, 0 * one
-        )
-
-    def warped(self, states: Array) -> Array:
-        return jnp.where(
-            self.floor > 0, jnp.log(jnp.maximum(states, self.floor + (self.floor == 0))), states
-        )
-
-    def standard(self, states: States) -> Float[Array, "d N"]:
-        """With the paths last, every loop over them is a long one."""
-        return ((self.warped(states) - self.centre) / self.spread).T
-
-    def moved(self, share: Scalar, seen: Steps, value: Scalar, reward: Scalar) -> "Scales":
-        """A share of the way to those of these steps. `value` and `reward` are mean squares."""
-
-        def towards(old: Array, square: Array) -> Array:
-            return jnp.sqrt((1 - share) * old**2 + share * square)
-
-        states, choices = self.warped(seen.states), seen.choices
-        centre = self.centre + share * (states.mean((0, 1)) - self.centre)
-        spread = towards(self.spread, ((states - centre) ** 2).mean((0, 1)))
-        squares = (choices**2).mean((0, 1)) if choices.ndim == 3 else self.action**2
-        return self._replace(
-            centre=centre,
-            spread=spread_or_size(spread, centre),
-            action=towards(self.action, squares),
-            value=towards(self.value, value),
-            reward=towards(self.reward, reward),
-        )
-
-    def features(self, process: Any, t: Scalar, states: States, quadratic: bool) -> Array:
-        """What the linear weights multiply, [F, N]."""
-        found = _features(self.standard(states), quadratic)[:, None] * _powers(process, t)[:, None]
-        return found.reshape(-1, len(states))
-
-    def with_products(self, share: Scalar, features: Float[Array, "K F N"]) -> "Scales":
-        """Paths fan out from one point, so time and state are hard to tell apart. This parts them."""
-        products = summed_products(features, features) / len(features)
-        products = _blend(self.products, products, share)
-        sizes, axes = jnp.linalg.eigh(products)
-        whitener = axes / jnp.sqrt(jnp.maximum(sizes, 0) + 0.1) @ axes.T
-        return self._replace(products=products, whitener=whitener)
-
-    def with_system(self, share: Scalar, system: Array, rate: Scalar) -> "Scales":
-        system = _blend(self.system, system, share)
-        sizes = jnp.abs(jnp.diagonal(system))
-        inverse = jnp.linalg.inv(system + 1e-5 * jnp.diag(sizes + sizes[0]))
-        return self._replace(system=system, newton=rate * inverse)
-
-
-def summed_products(left: Float[Array, "K F N"], right: Float[Array, "K F N"]) -> Array:
-    """Σ over steps of the mean over paths of left · rightᵀ."""
-    return contract("kfn,kgn->fg", left, right) / left.shape[-1]
-
-
-def _blend(old: Array | None, new: Array, share: Scalar) -> Array:
-    return new if old is None else old + share * (new - old)
 
 
 def _network(problem: AbstractControl, direct: int, others: int, quadratic: bool) -> Weights:
     """Two tanh layers for all outputs. The first ones add features, and the others only time."""
     size = len(problem.initial)
     powers = 1 if problem.horizon is None else 5
-    features = 1 + size + quadratic * len(_pairs(size)[0])
+    features = 1 + size + quadratic * len(pairs_of(size)[0])
     normal = np.random.default_rng(int(quadratic)).normal
     weights = {
         "first": normal(size=(_WIDTH, size + 2)) / (size + 2) ** 0.5,
@@ -163,24 +40,25 @@ def _network(problem: AbstractControl, direct: int, others: int, quadratic: bool
 
 class AbstractNetwork(AbstractForm):
     horizon: Scalar | None
+    built_in: ClassVar[bool] = True
 
     def outputs(self, weights: Weights, scales: Scales, t: Scalar, states: States) -> Array:
         """[outputs, N]."""
-        z, first, powers = scales.standard(states), weights["first"], _powers(self, t)
+        z, first, powers = scales.standard(states), weights["first"], time_basis(self, t)
         hidden = jnp.tanh(first[:, 2:] @ z + first[:, 1:2] + clock(self, t) * first[:, :1])
         hidden = jnp.tanh(weights["second"] @ hidden)
         direct, timed = ((weights[name] * powers).sum(-1) for name in ("direct", "timed"))
-        direct = direct @ _features(z, isinstance(self, NetworkCritic))
+        direct = direct @ state_basis(z, isinstance(self, NetworkCritic))
         timed = jnp.broadcast_to(timed[:, None], (len(timed), len(states)))
         return weights["last"] / _WIDTH @ hidden + jnp.vstack([direct, timed])
 
     def carried(self, weights: PyTree, old: Scales, new: Scales) -> PyTree:
         """Left alone, a narrower spread would sharpen the critic, which narrows it further."""
         slope, shift = new.spread / old.spread, (new.centre - old.centre) / old.spread
-        direct = _substituted(weights["direct"].mT, slope, shift).mT
+        direct = substituted(weights["direct"].mT, slope, shift).mT
         # Hidden units do follow a spread that widens, or they would saturate.
         wider = jnp.maximum(slope, 1)
-        first = _substituted(weights["first"][:, 1:], slope / wider, shift / wider)
+        first = substituted(weights["first"][:, 1:], slope / wider, shift / wider)
         return weights | {"direct": direct, "first": weights["first"].at[:, 1:].set(first)}
 
 
@@ -244,8 +122,8 @@ class NetworkCritic(AbstractNetwork):
             gain, direct = {"gain": direct[0, 0, 0]}, direct.at[0, 0, 0].set(0)
 
         def moved(t: Scalar, states: States) -> Scalar:
-            features = _features(scales.standard(states), True)
-            return (((direct[0] * _powers(self, t)).sum(-1) @ features) ** 2).sum()
+            features = state_basis(scales.standard(states), True)
+            return (((direct[0] * time_basis(self, t)).sum(-1) @ features) ** 2).sum()
 
         # The matrix knows nothing of a rare state, where the step could then be without limit.
         size, room = jax.lax.map(lambda x: moved(*x), (times, states)).sum(), (misses**2).sum()

@@ -14,8 +14,7 @@ from rlcontrol.continuous.problems import AbstractDiffusion, State, as_point
 from rlcontrol.core.checks import ConvergenceError, Fault, checked
 from rlcontrol.core.labels import summary
 from rlcontrol.core.optimisers import Optimiser, chosen
-from rlcontrol.core.training import AbstractLearner, Run, train
-from rlcontrol.learning.fit import Loop
+from rlcontrol.core.training import AbstractLearner, Loop, Run, train
 
 
 class Network(eqx.Module):
@@ -81,6 +80,10 @@ class Units(eqx.Module):
 
     def standard(self, x: State) -> State:
         return (x - self.centre) / self.spread
+
+    def dwarfed_by(self, mismatch: Scalar, value: Scalar) -> Array:
+        """Whether a mismatch is far larger than the values vary."""
+        return mismatch > 3 * self.scale + 1e-2 * jnp.abs(value)
 
 
 def spread_or_size(spread: Array, centre: Array) -> Array:

@@ -13,7 +13,7 @@ from rlcontrol.continuous.rollouts import discounted_length
 from rlcontrol.core.arrays import is_traced
 
 Noise = Float[Array, "K N m"]
-Feedback = Callable[[Scalar, Array], Array]
+Policy = Callable[[Scalar, Array], Array]
 
 
 def increments(
@@ -38,7 +38,7 @@ def times_of(duration: Scalar, steps: int) -> Float[Array, " K+1"]:
 
 
 def controlled(
-    problem: ControlProblem, policy: Feedback, noise: Float[Array, "K m"], duration: Scalar
+    problem: ControlProblem, policy: Policy, noise: Float[Array, "K m"], duration: Scalar
 ) -> tuple[Scalar, Array, Array]:
     """One path's return, its states [K + 1, d] and its actions [K, k]."""
     dt, rate = duration / len(noise), problem.discount_rate

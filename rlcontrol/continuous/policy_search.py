@@ -21,7 +21,7 @@ from rlcontrol.continuous.neural import (
 from rlcontrol.continuous.paths import Noise, controlled, increments, mean_and_error
 from rlcontrol.continuous.problems import ControlProblem, State, check_kind, times_noise
 from rlcontrol.core.arrays import as_count
-from rlcontrol.learning.fit import Loop
+from rlcontrol.core.training import Loop
 
 _CHUNK = 1024
 
@@ -125,9 +125,8 @@ class _PolicySearch(AbstractDescent):
         found = NeuralSolution(
             value + bias, jnp.hypot(error, bias_error), -bias, policy=Learned(self, state, "act")
         )
-        return found, value < untrained.mean() - untrained.std() - jnp.abs(
-            untrained.mean()
-        ) / 10 - state.units.scale
+        margin = untrained.std() + jnp.abs(untrained.mean()) / 10 + state.units.scale
+        return found, value < untrained.mean() - margin
 
 
 def deep_policy(

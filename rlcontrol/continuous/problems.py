@@ -43,13 +43,9 @@ def traced(name: str, function: Any, shape: tuple[int, ...] | None, **examples: 
 
 def times_noise(sigma: Array, noise: Array) -> State:
     """σ w, for a σ that is a number, a diagonal or a matrix."""
-    return (
-        (sigma * noise).sum(1)
-        if sigma.ndim == 2 and sigma.size <= 1024
-        else contract("dm,m->d", sigma, noise)
-        if sigma.ndim == 2
-        else sigma * noise
-    )
+    if sigma.ndim < 2:
+        return sigma * noise
+    return (sigma * noise).sum(1) if sigma.size <= 1024 else contract("dm,m->d", sigma, noise)
 
 
 def transposed_times(sigma: Array, slope: State) -> Array:

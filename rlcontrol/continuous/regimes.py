@@ -9,8 +9,8 @@ from jaxtyping import Array
 
 from rlcontrol.continuous import martingales
 from rlcontrol.continuous.learners import AbstractDiffusionLearner, Batch, Learning, Parameters
-from rlcontrol.continuous.networks import Scales
 from rlcontrol.continuous.rollouts import States, Steps, randomness, step_all
+from rlcontrol.continuous.scales import Scales
 
 
 class Offline(AbstractDiffusionLearner):

@@ -22,7 +22,7 @@ from rlcontrol.continuous.simulators import Recording, Simulator, require_variet
 from rlcontrol.core.arrays import as_count, as_floats, as_key, is_traced
 from rlcontrol.core.checks import Fault, enforce, finite, fraction, not_negative, positive
 from rlcontrol.core.optimisers import Optimiser, chosen
-from rlcontrol.learning.fit import Loop
+from rlcontrol.core.training import Loop
 
 
 class Training(Loop, total=False):
@@ -268,7 +268,6 @@ def _learn(
         steps=steps,
         episodes=episodes,
         group=math.gcd(group, episodes),
-        scaled=critic is None or not isinstance(actor, OwnForm | GivenPolicy),
     )
     paths = min(64 * episodes, 2**16) if paths is None else paths
     return fitted(learner, updates, as_key(key), as_count("paths", paths, 2), loop)  # type: ignore

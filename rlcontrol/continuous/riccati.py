@@ -6,14 +6,14 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.ode import odeint
 from jaxtyping import Array, Float, Scalar
 
+from rlcontrol.continuous.flows import flow
 from rlcontrol.continuous.paths import steps_within
 from rlcontrol.continuous.policies import Gaussian
 from rlcontrol.continuous.problems import ControlProblem, as_point, check_kind, columns, times_noise
 from rlcontrol.continuous.rollouts import discounted_length
-from rlcontrol.core.arithmetic import contract, default_tolerance
+from rlcontrol.core.arithmetic import contract
 from rlcontrol.core.arrays import as_floats, expect_shape, float_dtype
 from rlcontrol.core.checks import ConvergenceError, Fault, checked, not_negative, positive
 from rlcontrol.core.labels import summary
@@ -116,30 +116,16 @@ def linear_quadratic(
     if B.ndim != 2:
         raise ValueError(f"B must be [d, k], got shape {B.shape}.")
     d, k = B.shape
-    count = max(
-        len(x) if x is not None and jnp.ndim(jnp.asarray(x)) == 3 else int(x is not None)
-        for x in (C, E)
-    )
-    width = 1 if noise is None else jnp.asarray(noise).shape[-1:] or (1,)
-    shapes = {
-        "A": (d, d),
-        "Q": (d, d),
-        "N": (k, k),
-        "G": (d, d),
-        "noise": (d, *([1] if width == 1 else width)),
-        "C": (count, d, d),
-        "E": (count, d, k),
-    }
-    given = {"A": A, "Q": Q, "N": N, "G": G, "noise": noise, "C": C, "E": E}
-    m = {"B": jnp.asarray(B)}
-    for name, shape in shapes.items():
-        array = (
-            jnp.zeros(shape, dtype)
-            if given[name] is None
-            else jnp.asarray(as_floats(name, given[name], dtype))
+    given = {"A": A, "B": B, "Q": Q, "N": N, "G": G, "noise": noise, "C": C, "E": E}
+    m = {name: jnp.asarray(as_floats(name, x, dtype)) for name, x in given.items() if x is not None}
+    m |= {name: m[name][None] for name in "CE" if name in m and m[name].ndim == 2}
+    count = max((len(m[name]) for name in "CE" if name in m and m[name].ndim), default=0)
+    width = m["noise"].shape[-1] if "noise" in m and m["noise"].ndim else 1
+    shapes = dict.fromkeys("AQG", (d, d)) | {"N": (k, k), "noise": (d, width)}
+    for name, shape in (shapes | {"C": (count, d, d), "E": (count, d, k)}).items():
+        expect_shape(
+            name, m.setdefault(name, jnp.zeros(shape, dtype)), "a matrix that fits B", shape
         )
-        m[name] = array[None] if name in "CE" and array.ndim == 2 else array
-        expect_shape(name, m[name], "a matrix that fits B", shape)
 
     def diffusion(t: Scalar, x: Array, a: Array) -> Array:
         return jnp.hstack([((m["C"] * x).sum(-1) + (m["E"] * a).sum(-1)).T, m["noise"]])
@@ -266,8 +252,8 @@ def _solved(
     averaged, first = endless & (rate == 0), (m.terminal + m.terminal.T) / 2
     given = (m, rate, temperature, dt)
 
-    def slope(form: Array, _: Any, m: _Coefficients, rate: Scalar, *others: Scalar) -> Array:
-        change = _backup(form, m, rate, *others)[0]
+    def slope(form: Array, given: tuple) -> Array:
+        change, rate = _backup(form, *given)[0], given[1]
         # An average reward piles up in the constant, which is left out.
         return change.at[-1, -1].multiply(~(endless & (rate == 0)))
 
@@ -278,19 +264,18 @@ def _solved(
                 length = 40 / jnp.where(averaged, abs(m.drift).max() / 25, rate)
             # Denser near the horizon, where a heavy terminal cost changes fast.
             left = length * jnp.linspace(0, 1, _TIMES, dtype=dtype) ** 2
-            tolerance = default_tolerance(dtype) / 30
-            forms = odeint(
-                slope, first, left, *given, rtol=tolerance, atol=1e-3 * tolerance, mxstep=1000
-            )
+            forms, earliest = flow(slope, first, left, given)
             forms = later = forms[::-1]
         else:
             left = dt * jnp.arange(steps + 1, dtype=dtype)
-            step = lambda form, _: (form + dt * slope(form, 0, *given), form)  # noqa: E731
+            step = lambda form, _: (form + dt * slope(form, given), form)  # noqa: E731
             earliest, forms = jax.lax.scan(step, first, length=steps, reverse=True)
             forms, later = jnp.vstack([earliest[None], forms]), jnp.vstack([forms, first[None]])
-        changes, feedbacks, curvatures = jax.vmap(lambda form: _backup(form, *given))(later)
+        _, feedbacks, curvatures = jax.vmap(lambda form: _backup(form, *given))(later)
         start = jnp.append(problem.initial, 1)
-        value = jnp.where(averaged, changes[0, -1, -1], start @ forms[0] @ start)
+        value = start @ earliest @ start
+        if endless:
+            value = jnp.where(averaged, _backup(earliest, *given)[0][-1, -1], value)
     sound = jnp.isfinite(value) & (jnp.linalg.eigvalsh(curvatures) > 0).all()
     if endless:
         sound &= abs(forms[0] - forms[50]).max() <= 1e-4 * abs(forms[0]).max()

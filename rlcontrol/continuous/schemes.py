@@ -53,9 +53,8 @@ class Box(eqx.Module):
         )
         below = jnp.minimum(place.astype(jnp.int32), np.array(self.shape, np.int32) - 2)
         corners = np.array(list(itertools.product((0, 1), repeat=len(x))), np.int32)
-        return self.space.number(below + corners), jnp.where(
-            corners, place - below, 1 - (place - below)
-        ).prod(1)
+        weights = jnp.where(corners, place - below, 1 - (place - below)).prod(1)
+        return self.space.number(below + corners), weights
 
 
 def _moments(problem: ControlProblem, t: Scalar, x: State, action: Array) -> tuple[State, Array]:

@@ -6,7 +6,7 @@ import functools
 import os
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypedDict
 
 import equinox as eqx
 import jax
@@ -53,6 +53,15 @@ class Run(eqx.Module):
     rounds: Array
     # A sketch of the learner's subject.
     subject: Array
+
+
+class Loop(TypedDict, total=False):
+    """The options of `train` that every learner passes on."""
+
+    record: Callable[[Any], PyTree] | None
+    resume: Any
+    progress: bool | None
+    checkpoint: str | os.PathLike | None
 
 
 class _Job(eqx.Module):
@@ -124,12 +133,10 @@ def _sketch(tree: PyTree) -> Array:
         leaf = jax.lax.stop_gradient(jax.random.key_data(leaf) if is_key(leaf) else leaf).ravel()
         weights = (jnp.arange(leaf.size, dtype=jnp.uint32) + 1) * jnp.uint32(2654435761) | 1
         if not jnp.issubdtype(leaf.dtype, jnp.inexact):
-            return jnp.array(
-                [(leaf.astype(jnp.uint32) * weights).sum(dtype=jnp.uint32) % 999983, 0], jnp.float32
-            )
-        terms = jnp.where(jnp.isfinite(leaf), leaf, 0).astype(jnp.float32) * (
-            weights / 2.0**32 - 0.5
-        ).astype(jnp.float32)
+            total = (leaf.astype(jnp.uint32) * weights).sum(dtype=jnp.uint32)
+            return jnp.array([total % 999983, 0], jnp.float32)
+        uneven = (weights / 2.0**32 - 0.5).astype(jnp.float32)
+        terms = jnp.where(jnp.isfinite(leaf), leaf, 0).astype(jnp.float32) * uneven
         return jnp.array(
             [terms.sum(), 1e-4 * jnp.abs(terms).max(initial=0) * leaf.size**0.5], jnp.float32
         )

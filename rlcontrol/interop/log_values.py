@@ -11,9 +11,11 @@ from jaxtyping import Array, PyTree, Scalar
 from rlcontrol.core.checks import fraction
 from rlcontrol.core.labels import Labels
 from rlcontrol.core.memory import require_memory
+from rlcontrol.core.training import Loop
 from rlcontrol.interop.log_models import dead_ends
 from rlcontrol.interop.logs import read_log
-from rlcontrol.learning.fit import AbstractFitter, Fit, Loop, fitted
+from rlcontrol.learning.fit import AbstractFitter, Fit, fitted
+from rlcontrol.learning.returns import decayed_sums
 from rlcontrol.learning.tables import Estimates
 from rlcontrol.learning.totals import totals
 from rlcontrol.objectives import (
@@ -44,12 +46,7 @@ class _Replay(AbstractFitter):
     def step(self, state: Estimates, round: Array, key: Array) -> Estimates:
         values = state.values.ravel()
         errors = self.rewards + self.discount * values[self.there] - values[self.here]
-
-        def back(later: Scalar, now: tuple[Scalar, Scalar]) -> tuple[Scalar, Scalar]:
-            total = now[0] + now[1] * later
-            return total, total
-
-        errors = jax.lax.scan(back, 0 * errors[0], (errors, self.decays), reverse=True)[1]
+        errors = decayed_sums(errors, self.decays, reverse=True)
         sums, counts = (
             x.reshape(self.first.shape)
             for x in totals(self.here, errors, jnp.ones(len(errors), bool), values.size)

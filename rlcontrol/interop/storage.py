@@ -66,6 +66,11 @@ def save(path: str | os.PathLike, item: Any) -> None:
             if f.name != "labels"
         }
         content = {"kind": type(item).__name__, "fields": fields}
+    elif type(item).__module__.startswith("rlcontrol.continuous"):
+        raise ValueError(
+            "save is for discrete time. To keep a training run in continuous time, pass "
+            "checkpoint= to it: the same call then returns its result without training again."
+        )
     else:
         raise ValueError(
             f"save takes a path, then a model or a result; got a {type(item).__name__}."

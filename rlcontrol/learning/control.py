@@ -9,10 +9,11 @@ from jaxtyping import Array, PyTree, Scalar
 
 from rlcontrol.core.arrays import row, take
 from rlcontrol.core.checks import Fault, checked, fraction
+from rlcontrol.core.training import Loop
 from rlcontrol.learning.arena import Arena, require_table, sizes
 from rlcontrol.learning.critics import PacedEstimates
 from rlcontrol.learning.exploration import AbstractExploration, as_exploration, best_known
-from rlcontrol.learning.fit import AbstractFitter, Fit, Loop, fitted
+from rlcontrol.learning.fit import AbstractFitter, Fit, fitted
 from rlcontrol.learning.rates import AbstractRate, Rescaled, as_rate
 from rlcontrol.learning.returns import lambda_errors
 from rlcontrol.objectives import AbstractObjective

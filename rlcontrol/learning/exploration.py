@@ -46,9 +46,8 @@ class EpsilonGreedy(AbstractExploration):
         epsilon = jnp.where((epsilon >= 0) & (epsilon <= 1), epsilon, jnp.nan)
         q = jnp.where(allowed, q, -jnp.inf)
         best, open = (x.astype(q.dtype) for x in (q == q.max(-1, keepdims=True), allowed))
-        return (1 - epsilon) * best / best.sum(-1, keepdims=True) + epsilon * open / open.sum(
-            -1, keepdims=True
-        )
+        greedy = (1 - epsilon) * best / best.sum(-1, keepdims=True)
+        return greedy + epsilon * open / open.sum(-1, keepdims=True)
 
 
 class Softmax(AbstractExploration):

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, PyTree, Scalar
 
 from rlcontrol.core.checks import Fault, checked, collecting, positive
+from rlcontrol.core.training import Loop
 from rlcontrol.learning.arena import Arena, live, require_table, sizes
-from rlcontrol.learning.fit import AbstractFitter, Fit, Loop, fitted
+from rlcontrol.learning.fit import AbstractFitter, Fit, fitted
 from rlcontrol.learning.totals import totals
 from rlcontrol.models.dense import MDP
 from rlcontrol.models.time_varying import TimeVarying
@@ -121,19 +122,12 @@ class AbstractExplorer(AbstractFitter):
             x.reshape(state.rewards.shape)
             for x in totals(pairs.ravel(), paths.rewards.ravel(), taken.ravel(), state.rewards.size)
         )
-        rewards = state.rewards + (sums - new * state.rewards) / jnp.maximum(
-            counts.sum(-1), 1
-        ).astype(sums.dtype)
-        known = jnp.where(round == 0, paths.rewards[0, 0], state.extremes)
-        extremes = jnp.stack(
-            [
-                jnp.where(taken, paths.rewards, known[0]).min(initial=jnp.inf),
-                jnp.where(taken, paths.rewards, known[1]).max(),
-            ]
-        )
-        extremes = jnp.stack(
-            [jnp.minimum(extremes[0], known[0]), jnp.maximum(extremes[1], known[1])]
-        )
+        visits = jnp.maximum(counts.sum(-1), 1).astype(sums.dtype)
+        rewards = state.rewards + (sums - new * state.rewards) / visits
+        least, greatest = jnp.where(round == 0, paths.rewards[0, 0], state.extremes)
+        least = jnp.minimum(least, jnp.where(taken, paths.rewards, least).min())
+        greatest = jnp.maximum(greatest, jnp.where(taken, paths.rewards, greatest).max())
+        extremes = jnp.stack([least, greatest])
         return Experience(counts, rewards, extremes, best.policy, arena.at_start(best.values))
 
     def subject(self) -> PyTree:
@@ -206,16 +200,9 @@ def ucbvi(
         >>> bool(fit.history[-500:].sum() < fit.history[:500].sum() / 4)
         True
     """
-    return _explore(
-        _Optimist,
-        model,
-        objective,
-        positive("bonus", bonus, model.dtype),
-        sizes(model, objective, episodes, length),
-        updates,
-        key,
-        loop,
-    )
+    counts = sizes(model, objective, episodes, length)
+    scale = positive("bonus", bonus, model.dtype)
+    return _explore(_Optimist, model, objective, counts, scale, updates, key, loop)
 
 
 def posterior_sampling(
@@ -244,24 +231,17 @@ def posterior_sampling(
         >>> bool(rl.optimality_gap(river, fit.policy, swim) < 0.02)
         True
     """
-    return _explore(
-        _Sampler,
-        model,
-        objective,
-        positive("spread", spread, model.dtype),
-        sizes(model, objective, episodes, length),
-        updates,
-        key,
-        loop,
-    )
+    counts = sizes(model, objective, episodes, length)
+    scale = positive("spread", spread, model.dtype)
+    return _explore(_Sampler, model, objective, counts, scale, updates, key, loop)
 
 
 def _explore(
     kind: type,
     model: Source,
     objective: AbstractObjective,
-    scale: Scalar,
     counts: dict[str, int],
+    scale: Scalar,
     updates: int,
     key: Array,
     loop: Loop,

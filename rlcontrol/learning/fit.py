@@ -2,9 +2,7 @@
 
 import abc
 import dataclasses
-import os
-from collections.abc import Callable
-from typing import Any, TypedDict
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -15,7 +13,7 @@ from jaxtyping import Array, PyTree
 from rlcontrol.core.arrays import is_traced
 from rlcontrol.core.checks import ConvergenceError, Fault, checked
 from rlcontrol.core.labels import Labels, labels_in, state_table
-from rlcontrol.core.training import AbstractLearner, Run, train
+from rlcontrol.core.training import AbstractLearner, Loop, Run, train
 from rlcontrol.policies import at_time
 
 
@@ -70,13 +68,6 @@ class Fit(eqx.Module):
         }
         title = f"Fit(after {self.run.rounds} updates)" + " at time 0" * timed
         return f"{title}\n{state_table(self.labels, columns)}"
-
-
-class Loop(TypedDict, total=False):
-    record: Callable[[Any], PyTree] | None
-    resume: Fit | None
-    progress: bool | None
-    checkpoint: str | os.PathLike | None
 
 
 class AbstractFitter(AbstractLearner):

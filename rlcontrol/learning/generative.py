@@ -9,9 +9,10 @@ from jaxtyping import Array
 from rlcontrol.core.arrays import as_count, as_key
 from rlcontrol.core.checks import Fault, checked
 from rlcontrol.core.memory import require_memory
+from rlcontrol.core.training import Loop
 from rlcontrol.learning.arena import Arena, require_table, sizes
 from rlcontrol.learning.control import AbstractActionLearner, ActionValues
-from rlcontrol.learning.fit import Fit, Loop, fitted
+from rlcontrol.learning.fit import Fit, fitted
 from rlcontrol.learning.rates import AbstractRate, Rescaled, as_rate
 from rlcontrol.models.base import AbstractModel, check_model
 from rlcontrol.models.sparse import SparseMDP
@@ -21,14 +22,17 @@ from rlcontrol.sampling.environments import AbstractSampler, sampler_for
 from rlcontrol.sampling.simulators import Simulator, Source
 
 
+def _mask_at(source: Source, t: Any) -> Array:
+    return source.allowed_over_time() if isinstance(source, Simulator) else source.at(t).allowed
+
+
 def _draw_everywhere(
     sampler: AbstractSampler, t: Any, samples: int, key: Array
 ) -> tuple[Array, Array, Array]:
     """Next states, rewards and ends [S, A, samples]. A forbidden pair gets an allowed one's."""
     source = sampler.source
     shape = source.num_states, source.num_actions, samples
-    allowed = source.allowed_over_time()
-    allowed = allowed[t] if allowed.ndim == 3 else allowed
+    allowed = _mask_at(source, t)
     states, actions, _ = jnp.indices(shape, jnp.int32)
     actions = jnp.where(
         allowed[..., None], actions, allowed.argmax(1).astype(jnp.int32)[:, None, None]
@@ -143,10 +147,7 @@ def _estimated(source: Source, key: Array, *, samples: int) -> tuple[SparseMDP, 
 
     def at(t: Array) -> SparseMDP:
         moved, rewards, ended = _draw_everywhere(sampler, t, samples, jax.random.fold_in(key, t))
-        allowed = source.allowed_over_time()
-        allowed = allowed[t] if allowed.ndim == 3 else allowed
-        terminal = source.terminal
-        initial = source.initial
+        allowed, terminal, initial = _mask_at(source, t), source.terminal, source.initial
         if isinstance(source, Simulator):
             parts = (jnp.where(ended, count, moved), rewards, allowed, initial)
             moved, rewards, allowed, initial = (

@@ -10,9 +10,9 @@ from jaxtyping import Array
 
 from rlcontrol.core.checks import Fault, checked
 from rlcontrol.core.progress import progress_bar
-from rlcontrol.core.training import Run
+from rlcontrol.core.training import Loop, Run
 from rlcontrol.learning.agents import check_sizes
-from rlcontrol.learning.fit import Fit, Loop
+from rlcontrol.learning.fit import Fit
 from rlcontrol.learning.traces import Knowledge, Stream
 from rlcontrol.models.base import stack
 from rlcontrol.objectives import horizon_of

@@ -12,10 +12,11 @@ from jaxtyping import Array, PyTree, Scalar
 
 from rlcontrol.core.arrays import as_count, as_key, take
 from rlcontrol.core.checks import Fault, checked
+from rlcontrol.core.training import Loop
 from rlcontrol.learning.agents import TD, AbstractController, QLearning, Sarsa, check_sizes
 from rlcontrol.learning.arena import Arena, sizes
 from rlcontrol.learning.control import action_fields
-from rlcontrol.learning.fit import AbstractFitter, Fit, Loop, fitted
+from rlcontrol.learning.fit import AbstractFitter, Fit, fitted
 from rlcontrol.learning.gym_loop import run_gymnasium
 from rlcontrol.learning.traces import AbstractAgent, Knowledge, Stream, Transition
 from rlcontrol.objectives import FiniteHorizon, horizon_of
@@ -98,7 +99,7 @@ class _Online(AbstractFitter):
 
 def run(
     agent: AbstractAgent,
-    source: Any,
+    model: Any,
     *,
     key: Array,
     updates: int = 1000,
@@ -110,7 +111,7 @@ def run(
     """Let an agent learn from one stream of `updates · steps` steps, restarting episodes that end.
 
     Args:
-        source: A model, a `Simulator`, or a Gymnasium environment with discrete spaces.
+        model: A model, a `Simulator`, or a Gymnasium environment with discrete spaces.
         steps: The steps between entries of the history.
         policy: The table that a `TD` agent follows.
         length: Where to cut episodes that have no horizon, as for `td_lambda`.
@@ -128,16 +129,14 @@ def run(
     controls, steps = isinstance(agent, AbstractController), as_count("steps", steps)
     if controls == (policy is not None):
         raise ValueError("A TD agent needs policy=, and the others choose their own actions.")
-    if hasattr(source, "observation_space"):
+    if hasattr(model, "observation_space"):
         return run_gymnasium(
-            agent, source, as_key(key), as_count("updates", updates, 0), steps, policy, length, loop
+            agent, model, as_key(key), as_count("updates", updates, 0), steps, policy, length, loop
         )
-    length = sizes(source, agent.objective, 1, length)["length"]
-    check_sizes(agent, source.num_states, source.num_actions)
-    behaviour = None if controls else as_behaviour(policy, source, horizon_of(agent.objective))
-    return fitted(
-        _learner(agent, source, behaviour, steps=steps, length=length), updates, key, loop
-    )
+    length = sizes(model, agent.objective, 1, length)["length"]
+    check_sizes(agent, model.num_states, model.num_actions)
+    behaviour = None if controls else as_behaviour(policy, model, horizon_of(agent.objective))
+    return fitted(_learner(agent, model, behaviour, steps=steps, length=length), updates, key, loop)
 
 
 @checked

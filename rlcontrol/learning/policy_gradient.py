@@ -13,9 +13,10 @@ from jaxtyping import Array, PyTree, Scalar
 from rlcontrol.core.arrays import take
 from rlcontrol.core.checks import Fault, checked, fraction, not_negative
 from rlcontrol.core.optimisers import Optimiser, chosen
+from rlcontrol.core.training import Loop
 from rlcontrol.learning.arena import Arena, live, require_table, sizes
 from rlcontrol.learning.critics import AbstractCritic, TableCritic
-from rlcontrol.learning.fit import AbstractFitter, Fit, Loop, fitted
+from rlcontrol.learning.fit import AbstractFitter, Fit, fitted
 from rlcontrol.learning.functions import Function, summed_gradient, tabulated
 from rlcontrol.learning.rates import Constant
 from rlcontrol.learning.td import function_critic
@@ -209,13 +210,12 @@ def policy_gradient(
     """
     counts = sizes(model, objective, episodes, length)
     decay = fraction("trace_decay", trace_decay, model.dtype)
-    # Monte Carlo advantages are the noisiest, and take the smallest steps.
     if features is None and actor is None:
         require_table(model, objective, model.num_actions)
         horizon = horizon_of(objective)
         shape = (*([horizon] if horizon else []), model.num_states, model.num_actions)
-        family = _Logits()
-        first = jnp.zeros(shape, model.dtype)
+        family, first = _Logits(), jnp.zeros(shape, model.dtype)
+        # Monte Carlo advantages are the noisiest, and take the smallest steps.
         rate = jnp.asarray(0.1 - 0.06 * decay**8)
     else:
         logits = Function.of("actor", actor, features, model, (model.num_actions,))
@@ -227,14 +227,7 @@ def policy_gradient(
         values = function_critic(model, critic, features, critic_optimizer)
     if temperature is not None:
         temperature = not_negative("temperature", temperature, model.dtype)
-    parts = (
-        family,
-        first,
-        optimiser,
-        values,
-        decay,
-        temperature,
-    )
+    parts = (family, first, optimiser, values, decay, temperature)
     return fitted(_learner(model, objective, parts, **counts), updates, key, loop)
 
 

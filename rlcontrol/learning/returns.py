@@ -11,6 +11,16 @@ from rlcontrol.core.arrays import as_array, as_floats, expect_shape, float_dtype
 from rlcontrol.core.checks import fraction
 
 
+def decayed_sums(terms: Array, decays: Array, reverse: bool) -> Array:
+    """S[k] = terms[k] + decays[k] · S[k + 1], or · S[k − 1] if not `reverse`."""
+
+    def step(other: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
+        total = now[0] + now[1] * other
+        return total, total
+
+    return jax.lax.scan(step, jnp.zeros_like(terms[0]), (terms, decays), reverse=reverse)[1]
+
+
 def lambda_errors(
     rewards: Float[Array, "T *N"],
     ended: Array,
@@ -23,6 +33,7 @@ def lambda_errors(
     """A[t] = δ[t] + γ λ A[t + 1] over the first `steps` steps, and zero once `ended[t]`.
 
     δ[t] = r[t] + γ value_at(t + 1) − own_at(t), where `own_at` defaults to `value_at`.
+    Unlike `decayed_sums`, it looks each value up as it goes, and stops where the episodes did.
     """
 
     def step(done: Array, carry: tuple) -> tuple:
@@ -36,9 +47,8 @@ def lambda_errors(
     if not len(rewards):
         return rewards
     last = value_at(steps)
-    return jax.lax.fori_loop(0, steps, step, (jnp.zeros_like(last), last, jnp.zeros_like(rewards)))[
-        2
-    ]
+    begin = (jnp.zeros_like(last), last, jnp.zeros_like(rewards))
+    return jax.lax.fori_loop(0, steps, step, begin)[2]
 
 
 def lambda_returns(

@@ -8,9 +8,10 @@ from jaxtyping import Array, PyTree, Scalar
 
 from rlcontrol.core.checks import Fault, checked, fraction
 from rlcontrol.core.optimisers import Optimiser, chosen
+from rlcontrol.core.training import Loop
 from rlcontrol.learning.arena import Arena, require_table, sizes
 from rlcontrol.learning.critics import AbstractCritic, FunctionCritic, TableCritic
-from rlcontrol.learning.fit import AbstractFitter, Fit, Loop, fitted
+from rlcontrol.learning.fit import AbstractFitter, Fit, fitted
 from rlcontrol.learning.functions import Function
 from rlcontrol.learning.rates import as_rate
 from rlcontrol.objectives import AbstractObjective, as_values, horizon_of

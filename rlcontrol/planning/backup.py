@@ -9,6 +9,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Scalar
 
 from rlcontrol.core.arithmetic import on_cpu, rounding, unit_roundoff
@@ -170,12 +171,12 @@ def _greedy(q: ByAction, slack: Any, first: Array | None) -> tuple[Values, Array
 
     def rank(q: Array, action: Any) -> Array:
         place = action if first is None else jnp.where(action < first, action + actions, action)
-        return jnp.where(q >= enough, place, 2 * actions - 1).astype(jnp.int32)
+        return jnp.where(q >= enough, place, np.int32(2 * actions - 1))
 
     if unroll:
-        lowest = functools.reduce(jnp.minimum, map(rank, q, range(actions)))
+        lowest = functools.reduce(jnp.minimum, map(rank, q, np.arange(actions, dtype=np.int32)))
     else:
-        lowest = rank(q, jnp.arange(actions)[:, None]).min(0)
+        lowest = rank(q, jnp.arange(actions, dtype=jnp.int32)[:, None]).min(0)
     return best, jnp.where(lowest < actions, lowest, lowest - actions)
 
 
@@ -192,7 +193,7 @@ class Follow(Greedy):
         return has_time_axis(self.policy)
 
 
-class Softmax(AbstractChoice):
+class Soft(AbstractChoice):
     """V = τ log Σ exp(Q / τ). A terminal state has no choice to make, so it earns no entropy."""
 
     temperature: Scalar

@@ -89,7 +89,7 @@ def _iterate(
         now, goal, settled, steps, slow, record, idle = carry
         # Evaluating a policy that is about to change is worth only so much.
         goal = jnp.maximum(
-            jnp.maximum(goal, now.noise / 4) / 2, jnp.where(settled, 0, now.size / 100)
+            jnp.maximum(goal, now.noise / 4) / 2, jnp.where(settled, 0, now.size / 10)
         )
         step = method.step(lookahead, now.policy, now.residual, goal, slow)
         split = _recentred(now.split.plus(step.change), complement)

@@ -17,7 +17,7 @@ from rlcontrol.core.batching import in_turn, map_in_chunks
 from rlcontrol.models.kernels import ByAction, Values
 from rlcontrol.objectives import AbstractUndiscounted, FiniteHorizon
 from rlcontrol.planning import finite_horizon, linear, undiscounted
-from rlcontrol.planning.backup import Follow, Lookahead, Problem, Softmax, safe_log
+from rlcontrol.planning.backup import Follow, Lookahead, Problem, Soft, safe_log
 from rlcontrol.planning.solution import Solution
 from rlcontrol.policies import at_time, weigh
 
@@ -101,7 +101,7 @@ def _followed(problem: Problem, policy: Array) -> Array:
 def _policy_slope(
     problem: Problem, change: Problem, policy: Array, values: Array, slope: Array
 ) -> Array | None:
-    if not isinstance(problem.choice, Softmax):
+    if not isinstance(problem.choice, Soft):
         return None
     temperature = problem.choice.temperature
 

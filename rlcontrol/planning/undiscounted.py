@@ -19,7 +19,7 @@ from rlcontrol.core.memory import require_memory
 from rlcontrol.models.kernels import ByAction, Values
 from rlcontrol.objectives import TotalReward
 from rlcontrol.planning import chains, discounted
-from rlcontrol.planning.backup import Lookahead, Problem, Softmax, taken
+from rlcontrol.planning.backup import Lookahead, Problem, Soft, taken
 from rlcontrol.planning.chains import Chain, Evaluation
 from rlcontrol.planning.methods import PolicyIteration
 from rlcontrol.planning.solution import Settings, Solution
@@ -138,7 +138,7 @@ class _Search(NamedTuple):
 
 def solve(problem: Problem, settings: Settings, member: bool) -> Solution:
     lookahead, choice = problem.lookahead(), problem.choice
-    total, soft = isinstance(problem.objective, TotalReward), isinstance(choice, Softmax)
+    total, soft = isinstance(problem.objective, TotalReward), isinstance(choice, Soft)
     most_steps = (settings.method or PolicyIteration()).max_steps
     only_one = len(lookahead.rewards) == 1
     zeros = jnp.zeros_like(lookahead.rewards)
@@ -151,7 +151,7 @@ def solve(problem: Problem, settings: Settings, member: bool) -> Solution:
         tests = _tests(
             lookahead, found.levels, moving, 3 if total and not soft and not only_one else 2
         )
-        if isinstance(choice, Softmax):
+        if isinstance(choice, Soft):
             proposal, done = _softened(problem, lookahead, tests, now.width)
             if total:
                 # A cycle of zero reward with a way out earns entropy without bound: each step adds
@@ -243,7 +243,7 @@ def _gain_bound(problem: Problem, lookahead: Lookahead, end: _Search) -> Scalar:
 def _total_bound(problem: Problem, lookahead: Lookahead, end: _Search) -> Scalar:
     """ε times the steps to go, if adding that to the values puts them above every backup."""
     (gains, errors), found = end.advantage, end.found
-    if isinstance(problem.choice, Softmax):
+    if isinstance(problem.choice, Soft):
         return jnp.full((), jnp.inf, gains.dtype)
     change, distance = lookahead.change(found.steps)
     change += rounding(lookahead.terms, distance)

@@ -20,7 +20,7 @@ from rlcontrol.objectives import (
     horizon_of,
 )
 from rlcontrol.planning import gradients
-from rlcontrol.planning.backup import AbstractChoice, Follow, Greedy, Problem, Softmax
+from rlcontrol.planning.backup import AbstractChoice, Follow, Greedy, Problem, Soft
 from rlcontrol.planning.dispatch import solution_of
 from rlcontrol.planning.methods import AbstractMethod, ValueIteration
 from rlcontrol.planning.solution import Settings, Solution, convergence_faults
@@ -60,7 +60,7 @@ def solve(
         _check_size(model, objective, 2)
         return _plan(model, objective, Greedy(), settings, throw=throw)
     _check_size(model, objective, 1 + model.num_actions)
-    choice = Softmax(positive("temperature", temperature, model.dtype))
+    choice = Soft(positive("temperature", temperature, model.dtype))
     return _plan(model, objective, choice, settings, throw=throw)
 
 
@@ -169,7 +169,7 @@ def _plan(
             "The total reward is unbounded at state {state}: a cycle through it gains for ever. "
             "Use AverageReward or Discounted, or mark the states that end a run as terminal."
         )
-        message += " With a temperature, entropy counts as reward." * isinstance(choice, Softmax)
+        message += " With a temperature, entropy counts as reward." * isinstance(choice, Soft)
         faults.append(Fault(jnp.isposinf(solution.values), message, ["state"]))
     faults += convergence_faults(solution, settings, objective) if throw else []
     return dataclasses.replace(solution, labels=model.labels), faults

@@ -135,9 +135,8 @@ def _earned(problem: Unrolled, policy: TargetPolicy, everywhere: bool) -> _Earne
             empty.at[layer.to].min(jnp.where(used, moved[0], far)),
             (-empty).at[layer.to].max(jnp.where(used, moved[1], -far)),
         )
-        forbidden = (chosen & ~layer.open).any() | (
-            met & (policy.actions[t].astype(jnp.int32) >= model.num_actions)
-        ).any()
+        unknown = met & (policy.actions[t].astype(jnp.int32) >= model.num_actions)
+        forbidden = (chosen & ~layer.open).any() | unknown.any()
         return new, (
             *new,
             jnp.stack([jnp.where(used, lost, 1).min(), jnp.where(used, lost, 0).max()]),
@@ -278,9 +277,8 @@ def _values(
         jnp.int32(objective.horizon),
         labels=problem.model.labels,
     )
-    return solution, _faults(problem, policy, True, size) + convergence_faults(
-        solution, settings, objective
-    ) * throw
+    missed = convergence_faults(solution, settings, objective) if throw else []
+    return solution, _faults(problem, policy, True, size) + missed
 
 
 def law_of(
@@ -303,9 +301,8 @@ def _law(problem: Unrolled, policy: TargetPolicy, *, size: int) -> tuple[tuple, 
         def add(k: Array, sums: tuple[Array, Scalar]) -> tuple[Array, Scalar]:
             to, column, chance, lost = outcome(k)
             flow = carry[0] * chance
-            return sums[0].at[to, column].add(flow, mode="promise_in_bounds"), sums[1] + (
-                flow * lost
-            ).sum()
+            mass = sums[0].at[to, column].add(flow, mode="promise_in_bounds")
+            return mass, sums[1] + (flow * lost).sum()
 
         count = (layer.chances > 0).sum(-1).max()
         return jax.lax.fori_loop(0, count, add, (jnp.zeros_like(carry[0]), carry[1]))

@@ -192,3 +192,25 @@ def test_logarithmic_axes_and_numpy_actions():
     np.testing.assert_allclose(
         [found.value, seen.actions[0, 0, 0]], [merton.value, 0.75], rtol=1e-3
     )
+
+
+@pytest.mark.parametrize(("horizon", "rate"), [(1.0, 0.3), (20.0, 0.0), (None, 0.3), (None, 0.0)])
+def test_riccati_s_gradient_against_finite_differences(horizon, rate, x64):
+    """A long horizon and a heavy terminal cost make the equation unstable going back."""
+
+    def value(p):
+        return continuous.linear_quadratic(
+            A=[[0, 1], [p[0], -0.5]],
+            B=[[0], [p[1]]],
+            Q=np.eye(2),
+            N=[[p[2]]],
+            G=None if horizon is None else p[3] * np.eye(2),
+            noise=p[4] * np.eye(2),
+            horizon=horizon and horizon * p[5],
+            discount_rate=rate * p[5],
+            initial=[1.0, p[5]],
+        ).value
+
+    point = jnp.array([-1.0, 1.0, 0.5, 10.0, 0.3, 1.0])
+    slopes = [(value(point + step) - value(point - step)) / 2e-4 for step in 1e-4 * np.eye(6)]
+    np.testing.assert_allclose(jax.grad(value)(point), slopes, rtol=1e-4, atol=1e-6)

@@ -104,3 +104,5 @@ def test_files_that_cannot_be_read_whole_are_refused(tmp_path, monkeypatch):
     np.savez(path, header=np.array([{}], object))
     with pytest.raises(ValueError, match="not written by"):
         rl.load(path)
+    with pytest.raises(ValueError, match="checkpoint="):
+        rl.save(path, rl.continuous.NeuralSolution(0.0))
