@@ -31,6 +31,7 @@ from rlcontrol.continuous.problems import (
     traced,
     transposed_times,
 )
+from rlcontrol.core import draws
 from rlcontrol.core.arrays import as_count, as_floats
 from rlcontrol.core.checks import Fault, enforce
 from rlcontrol.core.closures import Closure, spec
@@ -115,11 +116,11 @@ class _Galerkin(AbstractDescent):
 
             return jax.lax.scan(step, start, (jnp.arange(_STEPS, dtype=dtype), noise))[0]
 
-        starts = problem.initial + units.spread / 2 * jax.random.normal(keys[1], shape, dtype)
+        starts = problem.initial + units.spread / 2 * draws.normal(keys[1], shape, dtype)
         return times, jax.lax.stop_gradient(
             jax.vmap(path)(
                 reach,
-                jax.random.normal(keys[2], (count, _STEPS, problem.noise_size), dtype),
+                draws.normal(keys[2], (count, _STEPS, problem.noise_size), dtype),
                 starts,
             )
         )

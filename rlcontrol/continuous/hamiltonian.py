@@ -16,6 +16,7 @@ from rlcontrol.continuous.problems import (
     traced,
     transposed_times,
 )
+from rlcontrol.core import draws
 from rlcontrol.core.checks import Fault, checked
 from rlcontrol.core.closures import Closure, spec
 
@@ -117,8 +118,8 @@ def _validated(feedback: Feedback) -> tuple[Feedback, list[Fault]]:
         ]
         return jnp.stack(tests)
 
-    slopes = jax.random.normal(keys[1], (len(states), problem.noise_size), problem.dtype)
-    nudges = jax.random.normal(keys[2], shape, problem.dtype) * 10 ** jax.random.uniform(
+    slopes = draws.normal(keys[1], (len(states), problem.noise_size), problem.dtype)
+    nudges = draws.normal(keys[2], shape, problem.dtype) * 10 ** jax.random.uniform(
         keys[3], (len(states), 1), problem.dtype, -2, 0
     )
     found = jax.vmap(wrong)(states, slopes, nudges).any(0)

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Scalar
 
 from rlcontrol.continuous.problems import AbstractDiffusion, ControlProblem, SemilinearPDE
 from rlcontrol.continuous.rollouts import discounted_length
+from rlcontrol.core import draws
 from rlcontrol.core.arrays import is_traced
 
 Noise = Float[Array, "K N m"]
@@ -25,7 +26,7 @@ def increments(
     mirrored: bool = False,
 ) -> Noise:
     """Increments of W. If `mirrored`, the second half of the paths is the first with signs changed."""
-    normal = jax.random.normal(
+    normal = draws.normal(
         key, (steps, paths // 2 if mirrored else paths, problem.noise_size), problem.dtype
     )
     return jnp.sqrt(duration / steps) * (

@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Scalar
 
 from rlcontrol.continuous.bounds import Bounds
 from rlcontrol.continuous.problems import AbstractControl, shaped, times_noise
+from rlcontrol.core import draws
 from rlcontrol.core.closures import Closure, check_arguments, spec
 from rlcontrol.core.labels import summary
 
@@ -113,7 +114,7 @@ class Gaussian(AbstractLaw):
         return self.action(self.mean)
 
     def draw(self, key: Array, shape: tuple[int, ...]) -> Array:
-        return jax.random.normal(key, (*shape, self.mean.shape[-1]), self.mean.dtype)
+        return draws.normal(key, (*shape, self.mean.shape[-1]), self.mean.dtype)
 
     def choose(self, noise: Array) -> Array:
         return self.mean + times_noise(self.factor, noise)
@@ -180,7 +181,7 @@ class Gibbs(AbstractLaw):
         return self.action(self.logits.argmax())
 
     def draw(self, key: Array, shape: tuple[int, ...]) -> Array:
-        return jax.random.uniform(key, shape, self.logits.dtype)
+        return draws.drawn(jax.random.uniform, key, shape, self.logits.dtype)
 
     def choose(self, noise: Array) -> Array:
         totals = jnp.cumsum(self.probabilities)

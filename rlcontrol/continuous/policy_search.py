@@ -20,6 +20,7 @@ from rlcontrol.continuous.neural import (
 )
 from rlcontrol.continuous.paths import Noise, controlled, increments, mean_and_error
 from rlcontrol.continuous.problems import ControlProblem, State, check_kind, times_noise
+from rlcontrol.core import draws
 from rlcontrol.core.arrays import as_count
 from rlcontrol.core.training import Loop
 
@@ -56,7 +57,7 @@ def pilot(problem: ControlProblem, key: Array, steps: int, paths: int) -> tuple[
     """States [K + 1, N, d] and returns under modest actions, one drawn for each path."""
     action_key, noise_key = jax.random.split(key)
     actions = jax.vmap(problem.bounds.squash)(
-        jax.random.normal(action_key, (paths, problem.action_size), problem.dtype) / 2
+        draws.normal(action_key, (paths, problem.action_size), problem.dtype) / 2
     )
     noise = increments(problem, noise_key, steps, paths, problem.duration())
     returns, states, _ = jax.vmap(

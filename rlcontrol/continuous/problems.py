@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Array, Float, Scalar
 
 from rlcontrol.continuous.bounds import Bounds
+from rlcontrol.core import draws
 from rlcontrol.core.arithmetic import contract
 from rlcontrol.core.arrays import as_count, as_floats, float_dtype, is_traced
 from rlcontrol.core.checks import Fault, enforce, not_finite, not_negative, positive
@@ -236,7 +237,7 @@ class ControlProblem(AbstractDiffusion, AbstractSampled):
         return any(f.varies_with(0) for f in (self.drift, self.diffusion, self.reward))
 
     def draw(self, key: Array, shape: tuple[int, ...]) -> Array:
-        return jax.random.normal(key, (*shape, self.noise_size), self.dtype)
+        return draws.normal(key, (*shape, self.noise_size), self.dtype)
 
     def move(self, t: Scalar, x: State, a: Array, dt: Scalar, noise: Array) -> tuple[State, Scalar]:
         return self.advance(t, x, dt, jnp.sqrt(dt) * noise, a), self.reward(t, x, a)

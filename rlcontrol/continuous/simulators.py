@@ -1,5 +1,6 @@
 """Control problems given only as a way to sample them, or as paths that were recorded."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -67,7 +68,7 @@ class Simulator(AbstractSampled):
         self._end(terminal_reward, examples["x"], any(self.step.varies_with(0)))
 
     def draw(self, key: Array, shape: tuple[int, ...]) -> Array:
-        return jax.random.split(key, shape)
+        return jax.random.split(key, math.prod(shape)).reshape(shape)
 
     def move(self, t: Scalar, x: State, a: Array, dt: Scalar, noise: Array) -> tuple[State, Scalar]:
         return self.step(t, x, a, dt, noise)

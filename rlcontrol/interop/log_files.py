@@ -2,6 +2,7 @@
 
 import csv
 import io
+import operator
 import os
 import re
 from pathlib import Path
@@ -44,7 +45,7 @@ class Columns(NamedTuple):
         if wrong.any():
             row = wrong.argmax()
             raise ValueError(
-                f"{self.unit} {self.lines[row]}: {role} is {str(self.cells[role][row])!r}. {rule}"
+                f"{self.unit} {self.lines[row]}: {role} is {str(self.cells[role][row]).strip()!r}. {rule}"
             )
 
 
@@ -129,22 +130,23 @@ def _read_file(path: Path, names: dict[str, Any], encoding: str) -> Columns:
     )
     places = _chosen([name.strip() for name in header], names)
     reader = csv.reader(lines[above + 1 :], delimiter=mark, skipinitialspace=True, strict=True)
-    rows = []
-    numbers = []
+    # One flat list, since millions of small ones keep the garbage collector busy.
+    kept, numbers, pick = [], [], operator.itemgetter(*places.values())
+    last = max(places.values())
     try:
         for cells in reader:
             if not "".join(cells).strip() or cells == header:
                 continue
-            if len(cells) <= max(places.values()) or "".join(cells[len(header) :]).strip():
+            if len(cells) <= last or "".join(cells[len(header) :]).strip():
                 raise csv.Error(
                     f"it has {len(cells)} cells, and the header {len(header)}. A cell that holds "
                     f"{mark!r} needs quotes"
                 )
-            rows.append([cells[i].strip() for i in places.values()])
+            kept.extend(pick(cells))
             numbers.append(above + 1 + reader.line_num)
     except csv.Error as error:
         raise ValueError(f"Line {above + 1 + reader.line_num} of {path}: {error}.") from None
-    table = np.array(rows, object).reshape(len(rows), len(places))
+    table = np.array(kept, object).reshape(len(numbers), len(places))
     return Columns(dict(zip(places, table.T, strict=True)), np.array(numbers), "Line", mark)
 
 

@@ -9,6 +9,7 @@ from jaxtyping import Array, Int
 
 from rlcontrol.core.arrays import as_count, as_key
 from rlcontrol.core.checks import number
+from rlcontrol.core.draws import normal
 from rlcontrol.core.memory import require_memory
 from rlcontrol.core.sweeps import sweep
 from rlcontrol.interop.layouts import from_entries
@@ -150,19 +151,16 @@ def from_log(source: Any, *, terminal: Any = (), initial: Any = None, **options:
 
 
 def _redrawn(model: LoggedMDP, key: Array) -> SparseMDP:
-    keys = jax.random.split(key, 3)
-
-    def shares(key: Array, counts: Array) -> Array:
-        logs = log_gamma(key, jnp.maximum(counts, 1).astype(model.dtype))
-        return jax.nn.softmax(logs, where=counts > 0)
-
-    noise = jax.random.normal(keys[0], model.counts.shape, model.dtype) / jnp.sqrt(
-        jnp.maximum(model.counts, 1)
-    )
-    initial = jnp.where(model.starts.any(), shares(keys[1], model.starts), model.initial)
+    (weight_key, noise_key), counts = jax.random.split(key), model.counts
+    # One draw for both, which halves what there is to compile.
+    shapes = jnp.maximum(jnp.append(model.starts, counts), 1).astype(model.dtype)
+    starts, moves = jnp.split(log_gamma(weight_key, shapes), [len(model.starts)])
+    noise = normal(noise_key, counts.shape, model.dtype) / jnp.sqrt(jnp.maximum(counts, 1))
+    initial = jax.nn.softmax(starts, where=model.starts > 0)
+    initial = jnp.where(model.starts.any(), initial, model.initial)
     return SparseMDP(
         model.next_states,
-        shares(keys[2], model.counts),
+        jax.nn.softmax(moves.reshape(counts.shape), where=counts > 0),
         model.rewards + model.deviations * noise,
         **masks_of(model) | {"initial": initial},
     )

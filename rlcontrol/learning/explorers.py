@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree, Scalar
 
+from rlcontrol.core import draws
 from rlcontrol.core.checks import Fault, checked, collecting, positive
 from rlcontrol.core.training import Loop
 from rlcontrol.learning.arena import Arena, live, require_table, sizes
@@ -171,7 +172,7 @@ class _Sampler(AbstractExplorer):
         logs = log_gamma(move_key, counts + 1 / counts.shape[-1])
         weight = counts.sum(-1) + 1
         mean = seen.rewards + (seen.extremes[1] + spread - seen.rewards) / weight
-        noise = jax.random.normal(reward_key, mean.shape, mean.dtype)
+        noise = draws.normal(reward_key, mean.shape, mean.dtype)
         return jax.nn.softmax(logs), mean + spread * noise / jnp.sqrt(weight)
 
 

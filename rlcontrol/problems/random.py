@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from rlcontrol.core.arrays import as_count, as_key
+from rlcontrol.core.draws import drawn
 from rlcontrol.core.memory import require_memory
 from rlcontrol.models.dense import MDP
 
@@ -35,12 +36,13 @@ def garnet(num_states: int, num_actions: int, branching: int | None = None, *, k
 def _draw(key: Array, states: int, actions: int, branching: int) -> tuple[Array, Array]:
     weight_key, support_key, reward_key = jax.random.split(key, 3)
     # The floor keeps a draw of exactly zero from emptying a row.
-    weights = jnp.maximum(jax.random.exponential(weight_key, (states, actions, branching)), 1e-7)
+    weights = jnp.maximum(
+        drawn(jax.random.exponential, weight_key, (states, actions, branching), float), 1e-7
+    )
     weights /= weights.sum(-1, keepdims=True)
     if branching < states:
-        support = jax.lax.top_k(
-            jax.random.uniform(support_key, (states, actions, states), jnp.float32), branching
-        )[1]
+        ranks = drawn(jax.random.uniform, support_key, (states, actions, states), jnp.float32)
+        support = jax.lax.top_k(ranks, branching)[1]
         empty = jnp.zeros((states, actions, states), weights.dtype)
         weights = jnp.put_along_axis(empty, support, weights, -1, inplace=False)
-    return weights, jax.random.uniform(reward_key, (states, actions))
+    return weights, drawn(jax.random.uniform, reward_key, (states, actions), float)

@@ -10,10 +10,9 @@ _FEW = 2**14
 def log_gamma(key: Array, shapes: Array) -> Array:
     """By Marsaglia and Tsang's method; in logarithms, since those of small shape underflow."""
     boost_key, key = jax.random.split(key)
-    centre = shapes + 2 / 3
-    found = _accepted(key, centre.ravel()).reshape(shapes.shape)
-    boost = jax.random.exponential(boost_key, shapes.shape, shapes.dtype) / shapes
-    return jnp.log(centre) + found - boost
+    flat = shapes.ravel()
+    centre, boost = flat + 2 / 3, jax.random.exponential(boost_key, flat.shape, flat.dtype) / flat
+    return (jnp.log(centre) + _accepted(key, centre) - boost).reshape(shapes.shape)
 
 
 def _attempt(key: Array, centre: Array) -> Array:
@@ -37,6 +36,8 @@ def _accepted(key: Array, centre: Array) -> Array:
         places = jnp.searchsorted(jnp.cumsum(rejected, dtype=jnp.int32), ranks)
         return count + 1, found.at[places].set(_accepted(retry_key, centre[places]), mode="drop")
 
-    begin = jnp.int32(1), _attempt(jax.random.fold_in(key, 0), centre)
+    begin = jnp.int32(0), jnp.full_like(centre, jnp.nan)
+    if len(centre) > _FEW:
+        begin = jnp.int32(1), _attempt(jax.random.fold_in(key, 0), centre)
     # Only a shape that is NaN meets the limit.
     return jax.lax.while_loop(lambda c: jnp.isnan(c[1]).any() & (c[0] < 16), retry, begin)[1]
