@@ -56,11 +56,18 @@ def _dense_arrays(model: AbstractStationaryModel) -> tuple[jax.Array, jax.Array]
 
 def to_sparse(model: AbstractStationaryModel) -> SparseMDP:
     require_outcomes(model, "The sparse form", model.num_outcomes)
-    width = widest_row(model)
+    return SparseMDP(*_outcomes(model, _known_width(model)), **masks_of(model))
+
+
+def compact(model: AbstractStationaryModel) -> AbstractStationaryModel:
+    """The sparse form, if at least half of the model's outcomes are known to be impossible."""
+    width = _known_width(model)
+    if 2 * width > model.num_outcomes:
+        return model
     return SparseMDP(*_outcomes(model, width), **masks_of(model))
 
 
-def widest_row(model: AbstractStationaryModel) -> int:
+def _known_width(model: AbstractStationaryModel) -> int:
     """The most outcomes that any pair can have, as far as is known before a trace runs."""
     found = None if is_traced(model) else _widest_row(model)
     return model.num_outcomes if found is None or is_traced(found) else int(found)

@@ -12,7 +12,8 @@ from rlcontrol.core.memory import require_memory
 from rlcontrol.models.dense import MDP
 from rlcontrol.models.sparse import SparseMDP
 
-# North, south, east, west, as steps in (row, column).
+_DIRECTIONS = ("north", "south", "east", "west")
+# As steps in (row, column).
 MOVES = np.array([(-1, 0), (1, 0), (0, 1), (0, -1)])
 
 CLIFF_MAP = """
@@ -97,7 +98,8 @@ def windy_cliff(
     paid = (cells == "E").astype(dtype) - fall_cost * (cells == "_") - step_cost
     rewards = jnp.broadcast_to(paid, moves.shape)
     terminal = np.isin(cells, ["E", "_", "#"])
-    return MDP(transitions, rewards, terminal=terminal, initial=int(np.argmax(cells == "S")))
+    entry = int(np.argmax(cells == "S"))
+    return MDP(transitions, rewards, terminal=terminal, initial=entry, action_labels=_DIRECTIONS)
 
 
 def slippery_grid(
@@ -127,4 +129,5 @@ def slippery_grid(
         jnp.full((states, 4), -finite("step_cost", step_cost, dtype)),
         terminal=np.arange(states) == states - 1,
         initial=0,
+        action_labels=_DIRECTIONS,
     )

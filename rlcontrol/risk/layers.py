@@ -18,7 +18,7 @@ from rlcontrol.core.arrays import is_integer, take
 from rlcontrol.core.checks import without_derivative
 from rlcontrol.core.memory import require_memory
 from rlcontrol.models.base import AbstractModel, Outcomes
-from rlcontrol.models.conversions import widest_row
+from rlcontrol.models.conversions import compact
 from rlcontrol.objectives import FiniteHorizon
 from rlcontrol.policies import at_time
 
@@ -112,9 +112,8 @@ class Unrolled(eqx.Module):
         message = "Returns are counted on a grid, which has no derivative. Differentiate evaluate."
         problem = without_derivative(problem, message)
         # Every step goes through each listed outcome, even if most are impossible.
-        listed = len(problem.shapes()) == 1 and model.horizon is None and count > 2**16
-        if listed and 2 * widest_row(model.at(0)) <= model.at(0).num_outcomes:
-            return dataclasses.replace(problem, model=model.at(0).to_sparse())
+        if len(problem.shapes()) == 1 and model.horizon is None and count > 2**16:
+            return dataclasses.replace(problem, model=compact(model.at(0)))
         return problem
 
     def start(self) -> Layer:
