@@ -50,7 +50,7 @@ def _pulled_back(slope: Slope, saved: tuple, weights: Array) -> tuple:
     # The tolerance is partly absolute, so the weights are brought to size one.
     size = jax.lax.stop_gradient(jnp.where(weights.any(), jnp.abs(weights).max(), 1))
 
-    def back(now: tuple, gone: Scalar, known: tuple, given: PyTree) -> tuple:
+    def back(now: tuple, gone: Scalar, known: tuple[Array, Array, Array], given: PyTree) -> tuple:
         return jax.vjp(slope, _between(*known, known[2][-1] - gone), given)[1](now[0])
 
     begin = weights / size, jax.tree.map(jnp.zeros_like, given)

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
+from rlcontrol.core.arithmetic import reduce_together
 from rlcontrol.core.arrays import as_count, as_key, is_key, is_traced, with_row
 from rlcontrol.core.batching import in_turn
 from rlcontrol.core.checkpoints import Checkpoint
@@ -130,16 +131,17 @@ def _sketch(tree: PyTree) -> Array:
     """For each leaf, a sum with uneven weights, and how far rounding alone could move it."""
 
     def one(leaf: Array) -> Array:
-        leaf = jax.lax.stop_gradient(jax.random.key_data(leaf) if is_key(leaf) else leaf).ravel()
+        leaf = jax.lax.stop_gradient(jax.random.key_data(leaf) if is_key(leaf) else leaf)
+        leaf = jnp.atleast_1d(leaf)
         weights = (jnp.arange(leaf.size, dtype=jnp.uint32) + 1) * jnp.uint32(2654435761) | 1
+        weights = weights.reshape(leaf.shape)
         if not jnp.issubdtype(leaf.dtype, jnp.inexact):
             total = (leaf.astype(jnp.uint32) * weights).sum(dtype=jnp.uint32)
             return jnp.array([total % 999983, 0], jnp.float32)
         uneven = (weights / 2.0**32 - 0.5).astype(jnp.float32)
         terms = jnp.where(jnp.isfinite(leaf), leaf, 0).astype(jnp.float32) * uneven
-        return jnp.array(
-            [terms.sum(), 1e-4 * jnp.abs(terms).max(initial=0) * leaf.size**0.5], jnp.float32
-        )
+        sums, peaks = reduce_together((terms, jnp.add, 0), (jnp.abs(terms), jnp.maximum, 0))
+        return jnp.array([sums.sum(), 1e-4 * peaks.max(initial=0) * leaf.size**0.5], jnp.float32)
 
     return jnp.array(
         [one(jnp.asarray(leaf)) for leaf in jax.tree.leaves((tree, fingerprints(tree)))]

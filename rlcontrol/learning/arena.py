@@ -18,7 +18,7 @@ from rlcontrol.sampling.rollouts import Paths, episode_length, require_room, rol
 from rlcontrol.sampling.simulators import Simulator, Source, check_source
 
 # Sampling tables are judged over a fixed number of rounds, so that resuming changes nothing.
-_TYPICAL_ROUNDS = 64
+_TYPICAL_ROUNDS = 256
 
 
 def sizes(

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
@@ -100,6 +100,9 @@ class AbstractStationaryModel(AbstractModel):
     The methods may return anything finite for forbidden pairs and terminal states: their callers
     apply `allowed` and `terminal`.
     """
+
+    # Whether outcome k is always the move to state k.
+    lists_states: ClassVar[bool] = False
 
     @property
     def horizon(self) -> None:

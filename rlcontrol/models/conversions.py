@@ -40,6 +40,8 @@ def to_dense(model: AbstractStationaryModel) -> MDP:
 @jax.jit
 def _dense_arrays(model: AbstractStationaryModel) -> tuple[jax.Array, jax.Array]:
     next_states, probabilities, rewards = model.outcomes()
+    if model.lists_states:
+        return probabilities, rewards
     transitions = scattered(next_states, probabilities)
     if rewards.ndim == 3:
         # An outcome of probability zero keeps its reward, which derivatives need.
@@ -56,18 +58,18 @@ def _dense_arrays(model: AbstractStationaryModel) -> tuple[jax.Array, jax.Array]
 
 def to_sparse(model: AbstractStationaryModel) -> SparseMDP:
     require_outcomes(model, "The sparse form", model.num_outcomes)
-    return SparseMDP(*_outcomes(model, _known_width(model)), **masks_of(model))
+    return SparseMDP(*_outcomes(model, known_width(model)), **masks_of(model))
 
 
 def compact(model: AbstractStationaryModel) -> AbstractStationaryModel:
     """The sparse form, if at least half of the model's outcomes are known to be impossible."""
-    width = _known_width(model)
+    width = known_width(model)
     if 2 * width > model.num_outcomes:
         return model
     return SparseMDP(*_outcomes(model, width), **masks_of(model))
 
 
-def _known_width(model: AbstractStationaryModel) -> int:
+def known_width(model: AbstractStationaryModel) -> int:
     """The most outcomes that any pair can have, as far as is known before a trace runs."""
     found = None if is_traced(model) else _widest_row(model)
     return model.num_outcomes if found is None or is_traced(found) else int(found)
@@ -75,7 +77,7 @@ def _known_width(model: AbstractStationaryModel) -> int:
 
 @jax.jit
 def _widest_row(model: AbstractStationaryModel) -> jax.Array:
-    return (model.outcomes().probabilities > 0).sum(-1).max()
+    return (model.stages()[-1].probabilities > 0).sum(-1).max()
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -95,6 +95,7 @@ class PostDecisionMDP(AbstractStationaryModel):
     terminal: Bool[Array, " S"]
     initial: Float[Array, " S"]
     labels: Labels
+    lists_states: ClassVar[bool] = True
 
     def __init__(
         self,

@@ -100,11 +100,7 @@ class TimeVarying(AbstractModel):
         return self.steps
 
     def at(self, t: Any) -> AbstractStationaryModel:
-        model, _ = self.build(jnp.asarray(t, jnp.int32))
-        varies, _ = self.build.varies_with(0)
-        # What is taken from step 0 is not computed again: XLA drops the unused copy.
-        model = jax.tree.map(lambda v, now, first: now if v else first, varies, model, self.first)
-        return _masked(model, self.masks)[0]
+        return _at(self, jnp.asarray(t, jnp.int32))
 
     def allowed_over_time(self) -> Bool[Array, "*T S A"]:
         if not self.build.varies_with(0)[0].allowed:
@@ -119,6 +115,14 @@ class TimeVarying(AbstractModel):
             state_labels=self.state_labels,
             action_labels=self.action_labels,
         )
+
+
+@functools.partial(jax.jit, inline=True)
+def _at(whole: TimeVarying, t: Array) -> AbstractStationaryModel:
+    (model, _), (varies, _) = whole.build(t), whole.build.varies_with(0)
+    # What is taken from step 0 is not computed again: XLA drops the unused copy.
+    model = jax.tree.map(lambda v, now, first: now if v else first, varies, model, whole.first)
+    return _masked(model, whole.masks)[0]
 
 
 @jax.jit

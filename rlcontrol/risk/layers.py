@@ -18,7 +18,7 @@ from rlcontrol.core.arrays import is_integer, take
 from rlcontrol.core.checks import without_derivative
 from rlcontrol.core.memory import require_memory
 from rlcontrol.models.base import AbstractModel, Outcomes
-from rlcontrol.models.conversions import compact
+from rlcontrol.models.conversions import compact, known_width
 from rlcontrol.objectives import FiniteHorizon
 from rlcontrol.policies import at_time
 
@@ -51,15 +51,16 @@ def _resting(outcomes: Outcomes, terminal: Array, places: Array) -> Outcomes:
     )
 
 
-def step_layers(model: Any, split: bool = True) -> list[Layer]:
+def step_layers(model: Any, split: bool, width: int | None) -> list[Layer]:
     """One undiscounted step of a stationary model; with `split`, through any middle nodes."""
     first, *rest = model.stages() if split else [model.outcomes()]
     states = jnp.arange(model.num_states, dtype=jnp.int32)
     if not rest:
         return [Layer.of(_resting(first, model.terminal, states), model.allowed)]
     # A terminal state passes through a node of its own.
-    count = len(rest[0].next_states)
-    padded = Outcomes(*(jnp.pad(x, ((0, len(states)), (0, 0), (0, 0))) for x in rest[0]))
+    second = rest[0] if width is None else rest[0].possible_first(width)
+    count = len(second.next_states)
+    padded = Outcomes(*(jnp.pad(x, ((0, len(states)), (0, 0), (0, 0))) for x in second))
     nodes = jnp.arange(count + len(states), dtype=jnp.int32) - count
     return [
         Layer.of(_resting(first, model.terminal, count + states), model.allowed),
@@ -91,6 +92,8 @@ class Unrolled(eqx.Module):
     objective: FiniteHorizon
     policy: Array | None = None
     split: bool = eqx.field(static=True, default=True)
+    # The most outcomes that a middle node can have, if that is known to be few.
+    width: int | None = eqx.field(static=True, default=None)
 
     @classmethod
     def checked(
@@ -112,9 +115,12 @@ class Unrolled(eqx.Module):
         message = "Returns are counted on a grid, which has no derivative. Differentiate evaluate."
         problem = without_derivative(problem, message)
         # Every step goes through each listed outcome, even if most are impossible.
-        if len(problem.shapes()) == 1 and model.horizon is None and count > 2**16:
+        if model.horizon is not None or count <= 2**16:
+            return problem
+        if len(problem.shapes()) == 1:
             return dataclasses.replace(problem, model=compact(model.at(0)))
-        return problem
+        width = known_width(model.at(0))
+        return dataclasses.replace(problem, width=width if 2 * width <= model.num_states else None)
 
     def start(self) -> Layer:
         states = jnp.arange(self.model.num_states, dtype=jnp.int32)[None, None]
@@ -135,10 +141,12 @@ class Unrolled(eqx.Module):
 
     def steps(self, discounted: bool = True) -> Callable[[Array], list[Layer]]:
         """The layers at time t. Call this outside a loop, so that fixed work is done once."""
-        fixed = step_layers(self.model, self.split) if self.model.horizon is None else None
+        fixed = (
+            step_layers(self.model, self.split, self.width) if self.model.horizon is None else None
+        )
 
         def at(t: Array) -> list[Layer]:
-            first, *rest = fixed or step_layers(self.model.at(t), self.split)
+            first, *rest = fixed or step_layers(self.model.at(t), self.split, self.width)
             first = first if self.policy is None else _under(first, at_time(self.policy, t))
             weight = self.objective.weights(t) if discounted else 1
             return [layer._replace(rewards=weight * layer.rewards) for layer in (first, *rest)]

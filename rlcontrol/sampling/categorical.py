@@ -6,6 +6,7 @@ probability zero is never drawn, and one of 1e-8 is drawn at its rate.
 
 import abc
 import math
+from collections.abc import Callable
 
 import equinox as eqx
 import jax
@@ -17,8 +18,6 @@ from rlcontrol.core.batching import map_in_chunks
 from rlcontrol.core.checks import without_derivative
 
 _BITS = 31
-# Building a row's alias table costs about as much as this many draws from the plain row.
-_DRAWS_PER_TABLE_ROW = 8
 
 
 def masses(probabilities: Float[Array, " K"]) -> UInt32[Array, " K"]:
@@ -73,6 +72,12 @@ def _alias_row(probabilities: Float[Array, " K"], width: int) -> UInt32[Array, "
     return threshold | (alias.astype(jnp.uint32) << (shift + 1))
 
 
+def _by_row(function: Callable[[Array], Array], probabilities: Float[Array, "*rows K"]) -> Array:
+    *shape, size = probabilities.shape
+    found = map_in_chunks(function, probabilities.reshape(-1, size), size, 2**16)
+    return found.reshape(*shape, found.shape[-1])
+
+
 class AbstractRows(eqx.Module):
     @abc.abstractmethod
     def draw(self, row: tuple[Array, ...], bits: UInt32[Array, ""]) -> Array:
@@ -89,17 +94,16 @@ class PlainRows(AbstractRows):
 
 
 class CumulativeRows(AbstractRows):
-    """For short rows that change every round: quick to build, and a few comparisons per draw."""
+    """O(log K) per draw, and quick to build. The draws are those of `PlainRows`."""
 
-    sums: UInt32[Array, "K *rows"]
+    sums: UInt32[Array, "*rows K"]
 
     def __init__(self, probabilities: Float[Array, "*rows K"]) -> None:
-        self.sums = jnp.moveaxis(
-            jnp.cumsum(jnp.vectorize(masses, signature="(k)->(k)")(probabilities), -1), -1, 0
-        )
+        self.sums = _by_row(lambda row: jnp.cumsum(masses(row)), probabilities)
 
     def draw(self, row: tuple[Array, ...], bits: UInt32[Array, ""]) -> Array:
-        return count_up_to(lambda place: take(self.sums, place, *row), bits >> 1, len(self.sums))
+        size = self.sums.shape[-1]
+        return count_up_to(lambda place: take(self.sums, *row, place), bits >> 1, size)
 
 
 class AliasRows(AbstractRows):
@@ -108,11 +112,8 @@ class AliasRows(AbstractRows):
     words: UInt32[Array, "*rows width"]
 
     def __init__(self, probabilities: Float[Array, "*rows K"]) -> None:
-        *shape, size = probabilities.shape
-        width = max(2, 2 ** (size - 1).bit_length())
-        rows = probabilities.reshape(-1, size)
-        words = map_in_chunks(lambda row: _alias_row(row, width), rows, width, 2**16)
-        self.words = words.reshape(*shape, width)
+        width = max(2, 2 ** (probabilities.shape[-1] - 1).bit_length())
+        self.words = _by_row(lambda row: _alias_row(row, width), probabilities)
 
     def draw(self, row: tuple[Array, ...], bits: UInt32[Array, ""]) -> Array:
         shift = _BITS - (self.words.shape[-1] - 1).bit_length()
@@ -123,10 +124,12 @@ class AliasRows(AbstractRows):
 
 
 def rows_for(probabilities: Float[Array, "*rows K"], draws: int) -> AbstractRows:
-    """The cheaper way to make so many draws in all."""
+    """The cheapest way to make so many draws in all."""
     *shape, size = probabilities.shape
-    worthwhile = size > 1 and draws >= _DRAWS_PER_TABLE_ROW * math.prod(shape)
-    return AliasRows(probabilities) if worthwhile else PlainRows(probabilities)
+    if size == 1 or draws < math.prod(shape):
+        return PlainRows(probabilities)
+    # A search of cumulative sums costs about as much as building two entries of an alias table.
+    return (AliasRows if 2 * draws >= probabilities.size else CumulativeRows)(probabilities)
 
 
 def random_bits(key: Array, count: int) -> UInt32[Array, " count"]:

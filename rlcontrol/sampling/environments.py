@@ -12,7 +12,7 @@ from rlcontrol.core.arrays import take
 from rlcontrol.core.batching import map_in_chunks
 from rlcontrol.models.base import AbstractModel, AbstractStationaryModel
 from rlcontrol.sampling.actors import AbstractActor, Deterministic
-from rlcontrol.sampling.categorical import AbstractRows, AliasRows, random_bits, rows_for, search
+from rlcontrol.sampling.categorical import AbstractRows, PlainRows, random_bits, rows_for, search
 from rlcontrol.sampling.simulators import Simulator, Source
 
 
@@ -108,7 +108,7 @@ class ModelSampler(AbstractSampler):
             return rows.draw((state,) if self.by_state else model.row_of(state, action), bits)
 
         width = jax.eval_shape(model.outcome_probabilities, states[0], actions[0]).size
-        cost = 0 if isinstance(rows, AliasRows) else width
+        cost = width if rows is None or isinstance(rows, PlainRows) else 0
         return map_in_chunks(draw, (states, actions, bits), cost, 2**22)
 
 

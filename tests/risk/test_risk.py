@@ -289,3 +289,15 @@ def test_a_dense_model_of_mostly_zeros_has_the_law_of_its_sparse_form():
     model = rl.SparseMDP(grid.next_states, grid.probabilities, grid.next_states % 3, initial=0)
     sparse, dense = (rl.solve_cvar(x, walk, level=0.2).value for x in (model, model.to_dense()))
     np.testing.assert_allclose(dense, sparse, rtol=1e-5)
+
+
+def test_middle_nodes_with_few_outcomes_keep_the_law():
+    """One order of 200, then three weeks' sales with no lost demand: a convolution."""
+    demand = [0.2, 0.5, 0, 0.3]
+    shop = rl.problems.bike_stock(200, demand=demand, price=1.0, holding_cost=0.0)
+    policy = np.where(np.arange(201) == 0, 200, 0)
+    law = rl.return_distribution(shop, policy, rl.FiniteHorizon(3))
+    np.testing.assert_allclose(law.support, np.arange(10) - 808)
+    np.testing.assert_allclose(
+        law.probabilities, np.convolve(np.convolve(demand, demand), demand), atol=1e-6
+    )

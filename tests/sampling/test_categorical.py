@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from rlcontrol.sampling.categorical import AliasRows, PlainRows, masses
+from rlcontrol.sampling.categorical import AliasRows, CumulativeRows, PlainRows, masses
 
 
 def awkward_rows(size):
@@ -38,7 +38,7 @@ def test_the_table_decodes_to_the_probabilities(size):
         np.testing.assert_allclose(decoded[1, size - 2] / 2**31, 1e-8, rtol=0.05)
 
 
-@pytest.mark.parametrize("kind", [AliasRows, PlainRows])
+@pytest.mark.parametrize("kind", [AliasRows, CumulativeRows, PlainRows])
 def test_evenly_spread_bits_give_the_frequencies_and_extreme_bits_no_impossible_outcome(kind):
     row = np.array([0, 0.2, 0, 0.7, 0.1, 0], np.float32)
     bits = np.linspace(0, 2**32 - 1, 100_003).astype(np.uint32)
