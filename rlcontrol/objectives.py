@@ -177,7 +177,8 @@ def check_objective(objective: Any, num_states: Any) -> None:
     if not isinstance(objective, AbstractObjective):
         raise ValueError(
             f"objective must be one such as FiniteHorizon(52) or Discounted(0.9), got "
-            f"{type(objective).__name__}. The order is model, policy (if any), objective."
+            f"{type(objective).__name__}. The order is model, policy (if any), objective, "
+            "values (if any)."
         )
     if np.ndim(objective.complement):
         raise ValueError(

@@ -59,7 +59,7 @@ def as_table(policy: Any, model: Any, horizon: int | None) -> Array:
     states, actions = model.num_states, model.num_actions
     one = (states,) if is_integer(table) else (states, actions)
     if table.dtype == bool or table.shape not in (one, (horizon, *one)):
-        timed = ("", "")
+        timed, one_short = ("", ""), table.shape in ((states - 1,), (horizon, states - 1))
         if horizon is not None:
             timed = (
                 f" or [T, S] = {(horizon, states)}",
@@ -69,6 +69,8 @@ def as_table(policy: Any, model: Any, horizon: int | None) -> Array:
             f"policy must be integer actions [S] = {(states,)}{timed[0]}, or float probabilities "
             f"[S, A] = {(states, actions)}{timed[1]}; got {table.dtype} of shape {table.shape}. "
             f"The dtype decides which it is, and only a finite horizon allows a time axis."
+            + " A model's added end state needs an entry too."
+            * one_short
         )
     if is_integer(table):
         return as_indices("policy", table)

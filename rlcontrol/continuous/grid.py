@@ -24,7 +24,7 @@ from rlcontrol.models.base import AbstractModel
 from rlcontrol.models.sparse import SparseMDP
 from rlcontrol.models.time_varying import TimeVarying
 from rlcontrol.objectives import AbstractObjective, AverageReward, Discounted, FiniteHorizon
-from rlcontrol.planning.distributions import occupancy, stationary_distribution
+from rlcontrol.planning.distributions import occupancy, state_distributions, stationary_distribution
 from rlcontrol.planning.solution import Solution
 from rlcontrol.planning.verbs import solve
 
@@ -60,7 +60,11 @@ class GridSolution(eqx.Module):
     scheme: str = eqx.field(static=True)
 
     def __repr__(self) -> str:
-        return summary(self, f"grid={self.box.shape}", self.scheme, value=self.value)
+        found = {"value": self.value}
+        if not is_traced(self) and not np.ndim(self.value):
+            shares = {"edge_share": self.edge_share(), "action_share": self.action_share()}
+            found |= {name: round(float(share), 3) for name, share in shares.items()}
+        return summary(self, f"grid={self.box.shape}", self.scheme, **found)
 
     @property
     def values(self) -> Array:
@@ -96,13 +100,27 @@ class GridSolution(eqx.Module):
             )
         return self.box.around(x)
 
+    def _share(self, where: Array) -> Scalar:
+        """The share of discounted time in these nodes, [S] or [T, S]."""
+        model, policy, objective = self.model, self.solution.policy, self.objective
+        if isinstance(objective, FiniteHorizon):
+            time = state_distributions(model, policy, objective)[:-1]
+            time *= objective.weights(jnp.arange(len(time)))[:, None]
+        elif isinstance(objective, AverageReward):
+            time = stationary_distribution(model, policy)
+        else:
+            time = occupancy(model, policy, objective)
+        return jnp.where(where, time[..., :-1], 0).sum() / time.sum()
+
     def edge_share(self) -> Scalar:
         """The share of time spent on a reflecting edge. Unless they are real, keep it near zero."""
-        if isinstance(self.objective, AverageReward):
-            time = stationary_distribution(self.model, self.solution.policy)
-        else:
-            time = occupancy(self.model, self.solution.policy, self.objective)
-        return jnp.where(self.reflecting > 0, time[:-1], 0).sum() / time.sum()
+        return self._share(self.reflecting > 0)
+
+    def action_share(self) -> Scalar:
+        """The share of time at an end of the candidates' range. If that is no real limit, widen it."""
+        low, high = self.actions.min(0), self.actions.max(0)
+        extreme = (((self.actions == low) | (self.actions == high)) & (low < high)).any(1)
+        return self._share(extreme[self.solution.policy[..., :-1]] & (self.reflecting >= 0))
 
 
 class _Chain(eqx.Module):

@@ -235,6 +235,10 @@ def as_law(name: str, result: Any, problem: AbstractControl) -> AbstractLaw:
 
 def as_policy(policy: Any, problem: AbstractControl) -> Closure:
     """A user's `policy(t, x)`, as one that returns a law."""
+    if not callable(policy) and hasattr(policy, "policy"):
+        raise ValueError(
+            f"policy must be a function, got a {type(policy).__name__}: pass its .policy."
+        )
     check_arguments("policy", policy, "t", "x")
     examples = spec(problem.dtype), spec(problem.dtype, len(problem.initial))
     return Closure(lambda t, x: as_law("policy", policy(t, x), problem), *examples)

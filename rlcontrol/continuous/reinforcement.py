@@ -238,8 +238,6 @@ def _learn(
     paths: int | None = None,
     **loop: Any,
 ) -> Fit:
-    if unknown := set(loop) - set(Loop.__annotations__):
-        raise TypeError(f"This learner has no option {min(unknown)!r}.")
     if online and isinstance(problem, Recording):
         raise ValueError("A Recording is learned from offline.")
     updates, episodes = as_count("updates", updates, 0), as_count("episodes", episodes)

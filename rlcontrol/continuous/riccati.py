@@ -97,7 +97,7 @@ def linear_quadratic(
 ) -> LinearQuadratic:
     """Build and solve dX = (AX + Ba) dt + Σⱼ (CⱼX + Eⱼa) dWⱼ + noise dW, by the Riccati equation.
 
-    The reward is −xᵀQx − aᵀNa, and the terminal reward −xᵀGx.
+    The reward is −xᵀQx − aᵀNa, and the terminal reward −xᵀGx. A number is a 1 × 1 matrix.
 
     Args:
         noise: [d, m].
@@ -112,15 +112,15 @@ def linear_quadratic(
         True
     """
     dtype = float_dtype(A, B, Q, N, initial)
-    B = as_floats("B", B, dtype)
-    if B.ndim != 2:
-        raise ValueError(f"B must be [d, k], got shape {B.shape}.")
-    d, k = B.shape
     given = {"A": A, "B": B, "Q": Q, "N": N, "G": G, "noise": noise, "C": C, "E": E}
     m = {name: jnp.asarray(as_floats(name, x, dtype)) for name, x in given.items() if x is not None}
+    m = {name: x if x.ndim else x[None, None] for name, x in m.items()}
+    if m["B"].ndim != 2:
+        raise ValueError(f"B must be [d, k], got shape {m['B'].shape}.")
+    d, k = m["B"].shape
     m |= {name: m[name][None] for name in "CE" if name in m and m[name].ndim == 2}
-    count = max((len(m[name]) for name in "CE" if name in m and m[name].ndim), default=0)
-    width = m["noise"].shape[-1] if "noise" in m and m["noise"].ndim else 1
+    count = max((len(m[name]) for name in "CE" if name in m), default=0)
+    width = m["noise"].shape[-1] if "noise" in m else 1
     shapes = dict.fromkeys("AQG", (d, d)) | {"N": (k, k), "noise": (d, width)}
     for name, shape in (shapes | {"C": (count, d, d), "E": (count, d, k)}).items():
         expect_shape(
@@ -281,7 +281,8 @@ def _solved(
         sound &= abs(forms[0] - forms[50]).max() <= 1e-4 * abs(forms[0]).max()
     message = (
         "The Riccati equation has no finite solution here: large actions must cost (N positive "
-        "definite), and the system be stabilisable."
+        "definite), and the system be stabilisable. If large states are rewarded, the value can "
+        "also become infinite within a long horizon."
     )
     covariances = temperature * jnp.linalg.inv(curvatures)
     found = LinearQuadratic(problem, value, left[-1] - left[::-1], forms, feedbacks, covariances)

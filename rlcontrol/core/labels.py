@@ -79,13 +79,17 @@ def summary(item: Any, *parts: str, **numbers: Any) -> str:
     return f"{type(item).__name__}({', '.join([*parts, *named])})"
 
 
-def state_table(labels: Labels, columns: dict[str, Any]) -> str:
-    """Text with a row for each state, or for the first and last few.
+def state_table(labels: Labels, columns: dict[str, Any], shown: Any = None) -> str:
+    """Text with a row for each state (that is `shown`), or for the first and last few.
 
     The column "action" holds a policy; of probabilities, it shows the likeliest action.
     """
     columns = {name: np.asarray(column) for name, column in columns.items() if column is not None}
-    count = len(next(iter(columns.values())))
+    states = (
+        range(len(next(iter(columns.values()))))
+        if shown is None
+        else np.flatnonzero(shown).tolist()
+    )
 
     def cell(name: str, entry: np.ndarray) -> str:
         if name != "action":
@@ -95,7 +99,7 @@ def state_table(labels: Labels, columns: dict[str, Any]) -> str:
         return str(labels.name("action", int(entry)))
 
     rows = [["state", *columns]]
-    for state in range(count) if count <= 12 else [*range(6), None, *range(count - 3, count)]:
+    for state in states if len(states) <= 12 else [*states[:6], None, *states[-3:]]:
         if state is None:
             rows.append(["..."] * len(rows[0]))
         else:

@@ -89,11 +89,14 @@ def train(
     resume: Any = None,
     checkpoint: str | os.PathLike | None = None,
     progress: bool | None = None,
+    **unknown: Any,
 ) -> tuple[Run, PyTree]:
     """Run `updates` rounds, and return where they ended and one history entry for each.
 
     `resume` is an earlier result, which holds its `run`.
     """
+    if unknown:
+        raise TypeError(f"This learner has no option {min(unknown)!r}. Its docstring lists them.")
     updates = as_count("updates", updates, least=0)
     run, key = _begin(learner, as_key(key))
     if resume is not None:

@@ -92,7 +92,7 @@ def read_columns(source: Any, names: dict[str, Any], encoding: str) -> Columns:
     )
     if header is None:
         raise ValueError(
-            "A log is a CSV file's path, a DataFrame or a dict of columns; got a "
+            "A log is a CSV file's path, a DataFrame, a dict of columns or Episodes; got a "
             f"{type(source).__name__}."
         )
     cells = {

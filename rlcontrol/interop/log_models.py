@@ -212,7 +212,7 @@ def value_interval(
     objective: AbstractObjective,
     *,
     key: Array,
-    level: float = 0.9,
+    coverage: float = 0.9,
     draws: int = 1000,
 ) -> Interval:
     """An interval for a policy's true value at `initial` (or its gain), from the bootstrap.
@@ -220,6 +220,7 @@ def value_interval(
     Args:
         policy: A table that was not chosen from this log. For the plan that `solve` makes on the
             model, pass None: a model flatters its own plan, and that is then measured and taken off.
+        coverage: The chance that the interval should have of holding the truth.
 
     Example:
         >>> steps = {"state": [0] * 40, "action": [0] * 40, "reward": [1, 3] * 20, "next_state": [0] * 40}
@@ -228,29 +229,24 @@ def value_interval(
         True
     """
     keys = _keys(model, key, draws)
-    level = number("level", level, lambda x: (x > 0) & (x < 1), "between 0 and 1")
-    shares = jnp.array([(1 - level) / 2, 0.5, (1 + level) / 2])
+    coverage = number("coverage", coverage, lambda x: (x > 0) & (x < 1), "between 0 and 1")
 
-    def value(model: SparseMDP, policy: Array) -> Array:
+    def value(model: SparseMDP, policy: Any) -> Array:
         return start_value(model, evaluate(model, policy, objective))
 
-    if policy is not None:
-        estimate = value(model, policy)
-        table = jnp.asarray(as_table(policy, model, horizon_of(objective)))
-        low, _, high = jnp.quantile(
-            sweep(lambda key: value(_redrawn(model, key), table), keys), shares
-        )
-        return Interval(low, estimate, high)
+    plan = solve(model, objective).policy if policy is None else policy
+    estimate, table = value(model, plan), jnp.asarray(as_table(plan, model, horizon_of(objective)))
 
-    def flattery(key: Array) -> Array:
-        """The redrawn model is to the log's as the log's is to the truth."""
+    def draw(key: Array) -> tuple[Array, Any]:
         redrawn = _redrawn(model, key)
+        found = value(redrawn, table)
+        if policy is not None:
+            return found, 0.0
+        # A redrawn model is to the log's as the log's is to the truth. Taking off the noise in
+        # the value of the log's own plan leaves the flattery that comes from choosing.
         best = solve(redrawn, objective)
-        return start_value(redrawn, best) - value(model, best.policy)
+        return found, (start_value(redrawn, best) - value(model, best.policy)) - (found - estimate)
 
-    return Interval(
-        *(
-            start_value(model, solve(model, objective))
-            - jnp.quantile(sweep(flattery, keys), shares[::-1])
-        )
-    )
+    values, flattery = sweep(draw, keys)
+    low, high = jnp.quantile(values, jnp.array([1 - coverage, 1 + coverage]) / 2)
+    return Interval(*(x - flattery.mean() for x in (low, estimate, high)))

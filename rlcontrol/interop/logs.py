@@ -16,6 +16,7 @@ from rlcontrol.interop.log_files import (
     distinct,
     read_columns,
 )
+from rlcontrol.sampling.rollouts import Episodes
 
 _MISSING = {"", "nan", "None", "<NA>", "NaT", "NA", "N/A", "#N/A", "NULL", "NaN"}
 
@@ -117,7 +118,7 @@ def read_log(
     encoding: str = "utf-8-sig",
     **columns: Any,
 ) -> Log:
-    """Read recorded steps, one per row, from a CSV file, a DataFrame or a dict of arrays.
+    """Read recorded steps, one per row, from a CSV file, a DataFrame, a dict of arrays or `Episodes`.
 
     The columns are `state`, `action`, `reward` and `next_state`, and optionally `terminated`,
     `truncated` and `episode`. Whole numbers are kept as they are, and text labels are sorted.
@@ -144,12 +145,18 @@ def read_log(
         )
     if decimal not in (None, ".", ","):
         raise ValueError(f'decimal must be "." or ",", got {decimal!r}.')
-    table = read_columns(source, columns, encoding)
+    table = read_columns(
+        _steps_of(source) if isinstance(source, Episodes) else source, columns, encoding
+    )
     if "next_state" not in table.cells:
         raise ValueError("The log has no column 'next_state'. Name it with next_state=.")
     if not len(table.lines):
         raise ValueError("The log has no rows.")
     rewards, terminated = as_rewards(table, decimal), as_flags(table, "terminated")
+    if terminated.any() and not (kept := ~_padding(table, rewards, terminated)).all():
+        cells = {role: column[kept] for role, column in table.cells.items()}
+        table = table._replace(cells=cells, lines=table.lines[kept])
+        rewards, terminated = rewards[kept], terminated[kept]
     none = np.zeros_like(terminated)
     (states, moved), count, state_labels = _numbered(
         table, ["state", "next_state"], np.stack([none, terminated]), ignore_case
@@ -170,6 +177,42 @@ def read_log(
         Labels(state_labels, action_labels),
         "episode" in table.cells,
     )
+
+
+def _steps_of(seen: Episodes) -> dict[str, np.ndarray]:
+    if seen.states.ndim != 2:
+        raise ValueError("A log needs one set of episodes, with states that are single numbers.")
+    steps = {
+        "episode": np.indices(seen.actions.shape)[0],
+        "state": np.asarray(seen.states)[:, :-1],
+        "action": seen.actions,
+        "reward": seen.rewards,
+        "next_state": np.asarray(seen.states)[:, 1:],
+        "terminated": seen.terminated,
+    }
+    return {role: np.ravel(column) for role, column in steps.items()}
+
+
+def _padding(table: Columns, rewards: np.ndarray, terminated: np.ndarray) -> np.ndarray:
+    """The rows that only fill up an episode which has ended. They would count as new episodes."""
+    (texts, codes), (others, later) = (distinct(table.cells[x]) for x in ("state", "next_state"))
+    numbers = np.unique(texts + others, return_inverse=True)[1]
+    here, there = numbers[codes], numbers[len(texts) + later]
+    active = (here != there) | (rewards != 0)
+    if "episode" not in table.cells:
+        busy = np.bincount(here, active | ~terminated) > 0
+        return ~busy[here] & np.append(False, terminated[:-1] & (there[:-1] == here[1:]))
+    names, codes = distinct(table.cells["episode"])
+    rows, ends = np.arange(len(codes)), np.full(len(names), len(codes))
+    np.minimum.at(ends, codes[terminated], rows[terminated])
+    after = rows > ends[codes]
+    table.refuse(
+        "episode",
+        after & active,
+        "That episode has terminated, and this row still moves or pays. Give each episode an id "
+        "of its own, and sort its rows by time.",
+    )
+    return after
 
 
 def _episodes(

@@ -66,14 +66,11 @@ def save(path: str | os.PathLike, item: Any) -> None:
             if f.name != "labels"
         }
         content = {"kind": type(item).__name__, "fields": fields}
-    elif type(item).__module__.startswith("rlcontrol.continuous"):
-        raise ValueError(
-            "save is for discrete time. To keep a training run in continuous time, pass "
-            "checkpoint= to it: the same call then returns its result without training again."
-        )
     else:
+        hint = " In continuous time, keep a training run with checkpoint=."
         raise ValueError(
-            f"save takes a path, then a model or a result; got a {type(item).__name__}."
+            f"save takes a path, then a model or one of {', '.join(_RESULTS)} in discrete time; "
+            f"got {type(item).__name__}.{hint * hasattr(item, 'run')}"
         )
     if hasattr(item, "labels"):
         content["labels"] = dataclasses.asdict(item.labels)

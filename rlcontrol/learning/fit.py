@@ -29,7 +29,8 @@ class Fit(eqx.Module):
 
     Attributes:
         values: Estimates [T + 1, S] over a finite horizon, otherwise [S].
-        visits: The samples behind each value, or each action value. Without any, it is a guess.
+        visits: The samples behind each value, or each action value. Without any, it is a guess:
+            see `visited`.
         history: One entry per update of this call: the estimated value at `initial`.
         policy: The best actions found, [T, S] or [S].
         probabilities: The randomised policy that policy gradient learned.
@@ -57,6 +58,20 @@ class Fit(eqx.Module):
     policy_function: Any = None
     labels: Labels = eqx.field(default_factory=Labels)
 
+    @property
+    def visited(self) -> Any:
+        """Where `values` and `policy` rest on samples: [T, S] or [S]; None without `visits`."""
+        if self.visits is None:
+            return None
+        by_action = self.policy is not None and self.probabilities is None
+        seen = (self.visits > 0).any(-1) if by_action else self.visits > 0
+        batch = np.ndim(self.run.rounds)
+        if self.values.ndim == batch + 1:
+            return seen
+        steps = self.values.shape[-2] - 1
+        seen = seen[..., :steps, :] if seen.ndim > batch + 1 else seen[..., None, :]
+        return jnp.broadcast_to(seen, self.values[..., 1:, :].shape)
+
     def __repr__(self) -> str:
         if is_traced(self) or np.ndim(self.run.rounds) or not eqx.is_array(self.values):
             batch = f"batch {np.shape(self.run.rounds)}, " * bool(np.ndim(self.run.rounds))
@@ -67,7 +82,10 @@ class Fit(eqx.Module):
             "action": None if self.policy is None else at_time(self.policy, 0),
         }
         title = f"Fit(after {self.run.rounds} updates)" + " at time 0" * timed
-        return f"{title}\n{state_table(self.labels, columns)}"
+        seen = None if self.visits is None else np.atleast_2d(self.visited)[0]
+        if seen is not None and not seen.all():
+            title += f", in the {seen.sum():,} of {len(seen):,} states visited"
+        return f"{title}\n{state_table(self.labels, columns, seen)}"
 
 
 class AbstractFitter(AbstractLearner):

@@ -173,6 +173,10 @@ def check_model(model: Any) -> None:
             "This verb needs a model. For a Simulator, use estimate_model; for a Gymnasium "
             "environment, from_gymnasium."
         )
+    if hasattr(model, "action_size") or hasattr(model, "driver"):
+        raise ValueError(
+            "This problem is in continuous time. Its verbs are in rlcontrol.continuous."
+        )
     if not isinstance(model, AbstractModel):
         raise ValueError(
             f"model must be one such as MDP(transitions, rewards), got {type(model).__name__}. "

@@ -132,8 +132,8 @@ def from_dynamics(
         states: A count, or a tuple of counts for vector states with `state[i]` in
             `range(states[i])`, numbered in row-major order.
         actions: An array with a row for each action. `step` gets the rows; policies hold their
-            numbers.
-        noise: An array with a row for each value of w.
+            numbers. A count n stands for 0..n − 1.
+        noise: The same, for the values of w.
         probabilities: An array over `noise`, or a function of `(state, action)` that returns one.
         params: A pytree that every function gets as its last argument. New numbers in it do not
             recompile.
@@ -231,7 +231,7 @@ def _space(states: Any) -> Space:
 
 
 def _rows(name: str, rows: Any) -> Array:
-    rows = as_array(name, rows)
+    rows = as_array(name, np.arange(as_count(name, rows)) if isinstance(rows, int) else rows)
     if not rows.ndim or not len(rows):
         raise ValueError(
             f"{name} must be an array with a row for each value, such as jnp.arange(5)."
@@ -302,7 +302,7 @@ def _build(
         kernel = EquationKernel(shared.terms, equation, None)  # type: ignore
     faults += [
         *mask_faults,
-        _escape(kernel, masks.used & (escapes > 0)),
+        *_escape(kernel, masks.used & (escapes > 0)),
         *reward_faults,
     ]
     return DynamicsMDP(stored=kernel, rewards=mean, sizes=sizes, **masks._asdict()), faults
@@ -323,7 +323,7 @@ def _with_rules(masks: Masks, rules: dict[str, Closure], equation: Equation) -> 
     return masks
 
 
-def _escape(kernel: EquationKernel, escapes: Bool[Array, "S A"]) -> Fault:
+def _escape(kernel: EquationKernel, escapes: Bool[Array, "S A"]) -> list[Fault]:
     """The fault of the first outcome that leaves the space."""
     equation, space = kernel.equation, kernel.equation.space
     state = escapes.any(1).argmax().astype(jnp.int32)
@@ -343,14 +343,18 @@ def _escape(kernel: EquationKernel, escapes: Bool[Array, "S A"]) -> Fault:
         texts[name] = ("[{}]" if array.ndim else "{}").format(
             ", ".join(f"{{{key}:.9g}}" for key in parts)
         )
-    message = (
-        "step leads outside the space of states, of size "
-        f"{space.sizes[0] if space.scalar else space.sizes}: from state {{state}} "
-        f"(= {texts['here']}), action {{action}} (= {texts['row']}) and noise {{noise}} (= "
-        f"{texts['w']}) "
-        f"give the next state {texts['there']}. Clip it, enlarge states=, or forbid the action "
-        "with allowed=."
+    origin = (
+        f"state {{state}} (= {texts['here']}), action {{action}} (= {texts['row']}) and noise "
+        f"{{noise}} (= {texts['w']}) give the next state {texts['there']}"
     )
-    return Fault(
-        escapes[state, action], message, state=state, action=action, noise=index, **details
+    outside = (
+        f"step leads outside the space of states, of size "
+        f"{space.sizes[0] if space.scalar else space.sizes}: {origin}. Clip it, enlarge states=, "
+        "or forbid the action with allowed=."
     )
+    between = (
+        f"States are whole numbers, but {origin}. Round it, or split it between two with noise."
+    )
+    wrong, fraction = escapes[state, action], (vectors[index] % 1 > 0).any()
+    details |= {"state": state, "action": action, "noise": index}
+    return [Fault(wrong & fraction, between, **details), Fault(wrong, outside, **details)]

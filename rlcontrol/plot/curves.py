@@ -64,10 +64,11 @@ def distribution(
     law: ReturnDistribution,
     *,
     levels: Sequence[float] = (0.05, 0.5, 0.95),
+    cvar: float | None = None,
     label: str | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """Draw the law of the return, with its quantiles at `levels`.
+    """Draw the law of the return, with its quantiles at `levels` and its CVaR at the level `cvar`.
 
     Up to 60 possible returns are bars of their probability. More are gathered into a density.
 
@@ -83,7 +84,7 @@ def distribution(
     ax, marks = canvas(ax), np.atleast_1d(np.asarray(levels, float))
     support, chances = np.asarray(law.support, float), np.asarray(law.probabilities, float)
     # Tails too thin to see would squeeze the rest.
-    first, last = np.searchsorted(chances.cumsum(), [1e-4, 1 - 1e-4])
+    first, last = np.searchsorted(chances.cumsum(), [1e-3, 1 - 1e-3])
     support, chances = support[first : last + 1], chances[first : last + 1]
     few = np.count_nonzero(chances) <= 60
     if few:
@@ -102,19 +103,18 @@ def distribution(
         colour = ax.stairs(
             masses / (size * step), edges, fill=True, alpha=0.5, label=label
         ).get_facecolor()[:3]
-    # Each further law on these axes writes its labels lower down.
-    height = 0.98 - 0.07 * (len({text.get_color() for text in ax.texts}))
     places = np.asarray(law.quantile(marks))
-    for place in np.unique(places):
-        text = "\n".join(f" {100 * level:g}%" for level in marks[places == place])
-        ax.axvline(place, color=colour, linestyle="--", linewidth=1)
-        ax.text(
-            place,
-            height,
-            text,
-            color=colour,
-            va="top",
-            transform=ax.get_xaxis_transform(),
-        )
+    lines = [
+        (place, "--", ", ".join(f"{100 * level:g}%" for level in marks[places == place]))
+        for place in np.unique(places)
+    ]
+    lines += [] if cvar is None else [(float(law.cvar(cvar)), ":", f"CVaR {100 * cvar:g}%")]
+    # Each further law on these axes writes its labels lower down, and upright ones seldom collide.
+    height = 0.98 - 0.22 * len({text.get_color() for text in ax.texts})
+    backing = {"facecolor": "white", "edgecolor": "none", "alpha": 0.8, "pad": 0.5}
+    style = {"rotation": 90, "ha": "center", "va": "top", "fontsize": "small", "bbox": backing}
+    for place, dashes, text in lines:
+        ax.axvline(place, color=colour, linestyle=dashes, linewidth=1)
+        ax.text(place, height, text, color=colour, transform=ax.get_xaxis_transform(), **style)
     ax.margins(y=0.25)
     return finished(ax, "return", "probability" if few else "density")

@@ -76,7 +76,10 @@ def feedback(
     def curve(source: Any, t: float) -> np.ndarray:
         policy = getattr(source, "policy", source)
         if not callable(policy):
-            raise ValueError("This draws a function policy(t, x). For a table, see plot.policy.")
+            raise ValueError(
+                f"result and exact must each be a function policy(t, x), or have one; got a "
+                f"{type(source).__name__}. For a table, see plot.policy."
+            )
         found = jax.vmap(lambda x: jnp.ravel(jnp.asarray(policy(t, x))))(points)
         return np.asarray(found[:, entry("action", action, found.shape[1])])
 

@@ -8,7 +8,7 @@ import numpy as np
 from rlcontrol.core.labels import Labels
 from rlcontrol.learning.fit import Fit
 from rlcontrol.planning.solution import Solution
-from rlcontrol.plot.canvas import Axes, canvas, entry, numbers
+from rlcontrol.plot.canvas import Axes, canvas, entry, finished, numbers
 from rlcontrol.policies import has_time_axis
 from rlcontrol.problems.grids import MOVES, read_map
 
@@ -36,6 +36,12 @@ def _table(result: Any) -> np.ndarray:
             f"{table.dtype} of shape {table.shape}."
         )
     return table
+
+
+def _guessed(result: Any, shape: tuple[int, ...]) -> np.ndarray:
+    """Where a learner has no samples, which is left blank."""
+    seen = getattr(result, "visited", None)
+    return np.zeros(shape, bool) if seen is None else ~np.asarray(seen)
 
 
 def grid(
@@ -67,12 +73,14 @@ def grid(
             f"The layout has {cells.size} cells, and the values have shape {values.shape}. Pass the "
             "model's map or its (rows, columns)."
         )
-    values = (
-        values[entry("time", time, len(values) - hasattr(result, "policy"))]
-        if values.ndim == 2
-        else values
+    blank = _guessed(result, values.shape)
+    if values.ndim == 2:
+        time = entry("time", time, len(values) - hasattr(result, "policy"))
+        values, blank = values[time], blank[time]
+    ax, idle = (
+        canvas(ax),
+        np.isin(cells, ["C", "#", "E"]) | blank[: cells.size].reshape(cells.shape),
     )
-    ax, idle = canvas(ax), np.isin(cells, ["C", "#", "E"])
     image = ax.imshow(
         np.ma.masked_array(values[: cells.size].reshape(cells.shape), idle), cmap="YlGnBu"
     )
@@ -89,7 +97,7 @@ def grid(
         ax.text(column - 0.42, row + 0.42, "S", color="crimson", weight="bold")
     if getattr(result, "policy", None) is not None:
         table = _table(result)
-        table = table[entry("time", time, len(table))] if has_time_axis(table) else table  # type: ignore
+        table = table[time] if has_time_axis(table) else table  # type: ignore
         _arrows(ax, table[: cells.size], np.asarray(moves), idle, image)
     ax.set(xticks=[], yticks=[], xlim=(-0.5, cells.shape[1] - 0.5), ylim=(len(cells) - 0.5, -0.5))
     return ax
@@ -119,12 +127,13 @@ def _arrows(ax: Axes, table: np.ndarray, moves: np.ndarray, idle: np.ndarray, im
     )
 
 
-def policy(result: Any, *, ax: Axes | None = None) -> Axes:
+def policy(result: Any, *, label: str | None = None, ax: Axes | None = None) -> Axes:
     """Draw the action in each state: as colours over time, or as one line if it does not vary.
 
     Args:
         result: A `Solution` or a `Fit`, or a policy alone. Of probabilities, the likeliest action
-            is shown.
+            is shown. What a learner never visited is left blank.
+        label: Names the line, to compare it with others.
 
     Example:
         >>> rl.plot.policy(rl.solve(rl.problems.bike_stock(), rl.FiniteHorizon(52)))
@@ -132,25 +141,25 @@ def policy(result: Any, *, ax: Axes | None = None) -> Axes:
     """
     table, labels = _table(result), getattr(result, "labels", Labels())
     actions, ax = table.argmax(-1) if table.dtype.kind == "f" else table, canvas(ax)
+    shown = np.ma.masked_array(actions, _guessed(result, actions.shape))
     if actions.ndim == 1:
-        ax.plot(actions, drawstyle="steps-mid")
-        ax.set(xlabel="state", ylabel="action")
+        ax.plot(shown, drawstyle="steps-mid", label=label)
+        finished(ax, "state", "action")
         state_axis, action_axis = ax.xaxis, ax.yaxis
     else:
         from matplotlib import colormaps
 
         count = int(actions.max(initial=0)) + 1
         colours = colormaps["viridis"].resampled(min(count, 256))
-        image = ax.imshow(
-            actions.T, colours, aspect="auto", origin="lower", interpolation="nearest"
-        )
+        image = ax.imshow(shown.T, colours, aspect="auto", origin="lower", interpolation="nearest")
         image.set_clim(-0.5, count - 0.5)
         ax.set(xlabel="time", ylabel="state")
         ax.locator_params(integer=True)
         state_axis = ax.yaxis
         action_axis = ax.figure.colorbar(image, ax=ax, label="action").ax.yaxis
     _name_ticks(state_axis, labels, "state", actions.shape[-1])
-    _name_ticks(action_axis, labels, "action", int(actions.max(initial=0)) + 1)
+    # An earlier line on these axes may reach higher.
+    _name_ticks(action_axis, labels, "action", int(max(action_axis.get_data_interval()[1], 0)) + 1)
     return ax
 
 

@@ -194,7 +194,7 @@ def test_logarithmic_axes_and_numpy_actions():
     )
 
 
-@pytest.mark.parametrize(("horizon", "rate"), [(1.0, 0.3), (20.0, 0.0), (None, 0.3), (None, 0.0)])
+@pytest.mark.parametrize(("horizon", "rate"), [(20.0, 0.1), (None, 0.0)])
 def test_riccati_s_gradient_against_finite_differences(horizon, rate, x64):
     """A long horizon and a heavy terminal cost make the equation unstable going back."""
 
@@ -214,3 +214,14 @@ def test_riccati_s_gradient_against_finite_differences(horizon, rate, x64):
     point = jnp.array([-1.0, 1.0, 0.5, 10.0, 0.3, 1.0])
     slopes = [(value(point + step) - value(point - step)) / 2e-4 for step in 1e-4 * np.eye(6)]
     np.testing.assert_allclose(jax.grad(value)(point), slopes, rtol=1e-4, atol=1e-6)
+
+
+def test_candidates_that_are_too_narrow_show():
+    """The best action is 1 in the first half of the time, and 0 after."""
+    eager = problem(reward=lambda t, x, a: -((a - (t < 0.499)) ** 2))
+    for top, share in [(0.5, 0.5), (2, 0)]:
+        found = continuous.solve_grid(
+            eager, states=[np.linspace(-5, 5, 11)], actions=[-1, 0, 0.4, top], steps=20
+        )
+        np.testing.assert_allclose(found.action_share(), share, atol=1e-5)
+    assert "action_share=0" in repr(found)

@@ -143,3 +143,30 @@ def test_td_on_a_log_gives_the_log_s_model_at_zero_and_its_mean_returns_at_one()
     )
     with pytest.raises(ValueError, match="cut at time 6"):
         rl.td_lambda_from_log(steps_of(seen), rl.FiniteHorizon(7))
+
+
+def test_rows_that_pad_an_ended_episode_are_no_new_episodes():
+    leaky = rl.MDP([[[1, 0]], [[0.5, 0.5]]], [[0], [1]], terminal=[True, False], initial=1)
+    seen = rl.simulate(leaky, [0, 0], rl.FiniteHorizon(20), episodes=50, key=KEY)
+    steps = steps_of(seen) | {"done": np.ravel(seen.terminated)}
+    unnamed = {name: column for name, column in steps.items() if name != "episode"}
+    for source in (seen, steps, unnamed):
+        model = rl.from_log(source)
+        assert model.initial.tolist() == [0, 1, 0] and model.visits.sum() == seen.returns.sum()
+        value = rl.solve(model, rl.TotalReward()).values[1]
+        np.testing.assert_allclose(value, seen.returns.mean(), rtol=1e-5)
+    pulls = {"state": [0] * 4, "action": [0] * 4, "reward": [1, 0, 0, 1], "next_state": [0] * 4}
+    assert rl.from_log(pulls | {"done": [1] * 4}).visits.sum() == 4
+    with pytest.raises(ValueError, match=r"Row 3: episode is '7'.*has terminated"):
+        rl.from_log(pulls | {"done": [1] * 4, "episode": [7] * 4})
+
+
+def test_a_plan_with_no_choice_has_no_flattery_and_keeps_its_skew():
+    none, once = [0] * 40, rl.FiniteHorizon(1)
+    model = rl.from_log(
+        {"state": none, "action": none, "reward": [1, *none[1:]], "next_state": none}
+    )
+    # The posterior of the chance is Beta(1, 39).
+    low, high = 1 - np.array([0.75, 0.25]) ** (1 / 39)
+    found = rl.value_interval(model, None, once, coverage=0.5, draws=10_000, key=KEY)
+    np.testing.assert_allclose(found, [low, 1 / 40, high], rtol=4 * 0.02)

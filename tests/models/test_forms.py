@@ -135,6 +135,7 @@ def equation(step, **options):
             "NaN at state 4, action 0",
         ),
         (lambda: equation(lambda s, a, w: (s[0], 0)), "next state must be shaped like a state"),
+        (lambda: equation(lambda s, a, w: (s / 2, 0), actions=2), "whole numbers.*Round it"),
         (lambda: equation(lambda s, a: (s, 0)), r"step\(state, action, w\)"),
         (lambda: equation(lambda s, a, w: (s, max(a, 0))), "traced arguments"),
         (lambda: equation(lambda s, a, w: (s, 0), probabilities=[0.5, 0.6]), "sum to 1.1"),

@@ -53,8 +53,8 @@ def test_curves_show_the_mean_and_a_band_over_seeds(ax):
 def test_a_law_keeps_its_mass_and_its_quantiles(ax, tosses):
     coin = rl.SparseMDP([[[0, 0]]], [[[0.5, 0.5]]], [[[0, 1]]])
     law = rl.return_distribution(coin, [0], rl.FiniteHorizon(tosses))
-    plot.distribution(law, levels=[0.2], ax=ax)
-    assert ax.lines[0].get_xdata()[0] == law.quantile(0.2)
+    plot.distribution(law, levels=[0.2], cvar=0.2, ax=ax)
+    assert [line.get_xdata()[0] for line in ax.lines] == [law.quantile(0.2), law.cvar(0.2)]
     if tosses == 3:
         np.testing.assert_allclose(
             [bar.get_height() for bar in ax.patches], np.array([1, 3, 3, 1]) / 8
@@ -62,7 +62,7 @@ def test_a_law_keeps_its_mass_and_its_quantiles(ax, tosses):
     else:
         heights, edges, _ = ax.patches[0].get_data()
         masses, middles = heights * np.diff(edges), (edges[1:] + edges[:-1]) / 2
-        np.testing.assert_allclose([masses.sum(), masses @ middles], [1, 200], rtol=1e-3)
+        np.testing.assert_allclose([masses.sum(), masses @ middles], [1, 200], rtol=2e-3)
 
 
 def test_paths_and_feedback_laws(ax):
@@ -75,3 +75,16 @@ def test_paths_and_feedback_laws(ax):
     np.testing.assert_allclose(ax.lines[-1].get_xydata(), [[-1, 0.7687], [1, -0.7687]], atol=1e-4)
     reach = ax.collections[-1].get_paths()[0].vertices[:, 1].max()
     np.testing.assert_allclose(reach, 0.7687 + 0.041265**0.5, atol=1e-4)
+
+
+@pytest.mark.parametrize("objective", [rl.FiniteHorizon(2), rl.Discounted(0.5)])
+@pytest.mark.parametrize("learner", [rl.q_learning, rl.policy_gradient])
+def test_what_a_learner_never_visited_is_left_out(ax, learner, objective):
+    ahead = rl.SparseMDP(np.full((3, 2, 1), 2), np.ones((3, 2, 1)), np.ones((3, 2)), initial=1)
+    fit = learner(ahead, objective, episodes=8, updates=2, key=jax.random.key(0))
+    plot.policy(fit, ax=ax)
+    if isinstance(objective, rl.FiniteHorizon):
+        assert (~ax.images[0].get_array().mask.T).tolist() == [[0, 1, 0], [0, 0, 1]]
+        assert "1 of 3 states" in repr(fit) and repr(fit).splitlines()[-1].split()[0] == "1"
+    else:
+        assert ax.lines[0].get_ydata().mask.tolist() == [1, 0, 0]
