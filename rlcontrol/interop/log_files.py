@@ -186,7 +186,7 @@ def as_rewards(columns: Columns, decimal: str | None) -> np.ndarray:
 
 
 def _number(text: str, decimal: str) -> float:
-    point, group = re.escape(decimal), re.escape(",."[decimal == ","])
+    point, group = re.escape(decimal), r"[.\s]" if decimal == "," else r"[,\s]"
     if re.fullmatch(rf"[+-]?[1-9]\d{{0,2}}({group}\d{{3}})+({point}\d*)?", text):
         text = re.sub(group, "", text)
     if re.fullmatch(rf"[+-]?(\d+({point}\d*)?|{point}\d+)([eE][+-]?\d+)?", text):
