@@ -41,6 +41,7 @@ def test_frequencies_masks_and_labels(tmp_path):
         .replace("reward", "REWARD")
         .replace("false", "FALSE"),
         TEXT.replace(",", "\t"),
+        TEXT.replace(",", ";").replace(".", ",").replace("-1200", "-1\u202f200"),
         TEXT.replace(",", ", ").replace("broken", ""),
     ],
 )
