@@ -100,7 +100,9 @@ def _fresh(python: str, library: str, life: int) -> Contender:
     def run() -> tuple[float, Any]:
         script = Path(__file__).with_name("perishable.py")
         command = [python, str(script), library, str(life), "--json"]
-        done = subprocess.run(command, capture_output=True, text=True, check=True)
+        done = subprocess.run(command, capture_output=True, text=True)
+        if done.returncode:
+            raise RuntimeError(f"{library} failed in {python}:\n{done.stderr[-2000:]}")
         report = json.loads(done.stdout.splitlines()[-1])
         return report["first"], report
 
