@@ -7,6 +7,8 @@ import equinox as eqx
 import jax
 
 from rlcontrol.core.batching import in_turn
+from rlcontrol.models.dynamics import DynamicsMDP
+from rlcontrol.models.time_varying import TimeVarying
 from rlcontrol.objectives import AverageReward, Discounted, FiniteHorizon, TotalReward
 from rlcontrol.planning import discounted, finite_horizon, gradients, undiscounted
 from rlcontrol.planning.backup import Follow, Problem
@@ -40,15 +42,26 @@ def _is_matrix_product(batched: tuple[Problem, Settings]) -> bool:
     return kernel.multiplies and not any(jax.tree.leaves((kernel, policy)))
 
 
+def _chunk(problem: Problem) -> int:
+    """How many members a CPU takes at a time: several, if a step of one is mostly overhead."""
+    model = problem.model
+    if not isinstance(problem.objective, FiniteHorizon):
+        return 1
+    # Before JAX 0.12 that overhead is larger. But users' functions are kept out of a further
+    # batch there, for the reason given in `compiling`.
+    tabulated = not isinstance(model, DynamicsMDP | TimeVarying)
+    most = 8192 if jax.__version_info__ < (0, 12) and tabulated else 200
+    return 32 if model.allowed.size * model.num_states <= most else 1
+
+
 @eqx.filter_custom_jvp
 def solution_of(problem: Problem, settings: Settings) -> Solution:
     """The answer, unchecked. It has no policy if the problem follows one."""
-    tiny = problem.model.allowed.size * problem.model.num_states <= 200
     batchable = in_turn(
         functools.partial(_run, member=False),
         member=functools.partial(_run, member=True),
         together=_is_matrix_product,
-        chunk=32 if tiny and isinstance(problem.objective, FiniteHorizon) else 1,
+        chunk=_chunk(problem),
     )
     return batchable((problem, settings))
 

@@ -48,8 +48,9 @@ def test_nested_batches(solver, order):
     )
 
 
-def test_tiny_models_in_a_batch_that_chunks_do_not_divide():
-    p, r = oracles.random_arrays(0, 3, 2, batch=(71,))
+@pytest.mark.parametrize("shape", [(3, 2), (32, 8), (33, 8)])
+def test_small_models_in_a_batch_that_chunks_do_not_divide(shape):
+    p, r = oracles.random_arrays(0, *shape, batch=(71,))
     found = jax.vmap(lambda model: rl.solve(model, rl.FiniteHorizon(6)).values)(
         jax.vmap(rl.MDP)(p, r)
     )
