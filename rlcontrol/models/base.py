@@ -49,6 +49,8 @@ class AbstractModel(eqx.Module):
     terminal: eqx.AbstractVar[Bool[Array, " S"]]
     initial: eqx.AbstractVar[Float[Array, " S"]]
     labels: eqx.AbstractVar[Labels]
+    # Whether users' functions run inside a solver's loop.
+    calls_functions: ClassVar[bool] = False
 
     def __repr__(self) -> str:
         batch = self.terminal.shape[:-1]

@@ -1,7 +1,7 @@
 """Models written as a system equation."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -54,6 +54,7 @@ class DynamicsMDP(AbstractStationaryModel):
     terminal: Bool[Array, " S"]
     initial: Float[Array, " S"]
     labels: Labels
+    calls_functions: ClassVar[bool] = True
 
     @property
     def kernel(self) -> EquationKernel:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -42,6 +42,7 @@ class TimeVarying(AbstractModel):
     first: AbstractStationaryModel
     masks: Masks
     steps: int = eqx.field(static=True)
+    calls_functions: ClassVar[bool] = True
 
     def __init__(
         self,

@@ -7,8 +7,6 @@ import equinox as eqx
 import jax
 
 from rlcontrol.core.batching import in_turn
-from rlcontrol.models.dynamics import DynamicsMDP
-from rlcontrol.models.time_varying import TimeVarying
 from rlcontrol.objectives import AverageReward, Discounted, FiniteHorizon, TotalReward
 from rlcontrol.planning import discounted, finite_horizon, gradients, undiscounted
 from rlcontrol.planning.backup import Follow, Problem
@@ -49,8 +47,7 @@ def _chunk(problem: Problem) -> int:
         return 1
     # Before JAX 0.12 that overhead is larger. But users' functions are kept out of a further
     # batch there, for the reason given in `compiling`.
-    tabulated = not isinstance(model, DynamicsMDP | TimeVarying)
-    most = 8192 if jax.__version_info__ < (0, 12) and tabulated else 200
+    most = 8192 if jax.__version_info__ < (0, 12) and not model.calls_functions else 200
     return 32 if model.allowed.size * model.num_states <= most else 1
 
 
