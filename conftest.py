@@ -17,11 +17,14 @@ collect_ignore = ["rlcontrol/planning/triton_induction.py", "tests/planning/inte
 matplotlib.use("agg")
 matplotlib.rcParams["figure.max_open_warning"] = 0
 
-# The tests spend their time compiling, which this halves. Newer JAX is tested as it comes.
-if jax.__version_info__ < (0, 11):
-    os.environ["XLA_FLAGS"] = (
-        os.environ.get("XLA_FLAGS", "") + " --xla_cpu_use_fusion_emitters=false"
-    )
+# The tests spend their time compiling, and these flags shorten it. The notebooks and the benchmarks
+# check their answers with the compiler as it comes.
+_QUICKER = (
+    "--xla_cpu_use_fusion_emitters=false"
+    if jax.__version_info__ < (0, 11)
+    else "--xla_backend_optimization_level=1"
+)
+os.environ["XLA_FLAGS"] = f"{_QUICKER} {os.environ.get('XLA_FLAGS', '')}"
 
 
 @pytest.hookimpl(tryfirst=True)
