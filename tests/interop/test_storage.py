@@ -1,3 +1,4 @@
+import shutil
 from pathlib import Path
 
 import equinox as eqx
@@ -10,6 +11,7 @@ from rlcontrol.core import archives
 from tests import oracles
 
 KEY, YEAR = jax.random.key(0), rl.FiniteHorizon(3)
+DATA = Path(__file__).parents[1] / "data"
 
 
 def dense():
@@ -32,7 +34,14 @@ ITEMS = {
     "batch": lambda: rl.stack([dense(), dense()]),
     "solution": lambda: rl.solve(dense(), rl.AverageReward()),
     "episodes": lambda: rl.simulate(dense(), [1, 0, 0, 0, 0], YEAR, episodes=2, key=KEY),
+    "logged": lambda: rl.from_log(DATA / "log.csv"),
+    "law": lambda: rl.return_distribution(rl.problems.forest(), [0, 1, 0], YEAR),
+    "risk": lambda: rl.solve_cvar(rl.problems.forest(), YEAR, level=0.5),
 }
+
+
+def season():
+    return rl.TimeVarying(lambda t, _: rl.problems.bike_stock(4, price=20.0 + t), 3)
 
 
 @pytest.mark.parametrize("name", ITEMS)
@@ -44,20 +53,31 @@ def test_what_is_loaded_is_what_was_saved(name, tmp_path, x64):
 
 @pytest.mark.parametrize("name", ITEMS)
 def test_files_of_format_1_open(name):
-    loaded = rl.load(Path(__file__).parents[1] / "data" / "format_1" / f"{name}.npz")
+    loaded = rl.load(DATA / "format_1" / f"{name}.npz")
     item = ITEMS[name]()
     assert jax.tree.structure(loaded) == jax.tree.structure(item)
     for found, expected in zip(jax.tree.leaves(loaded), jax.tree.leaves(item), strict=True):
         np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
-@pytest.mark.parametrize(
-    "build",
-    [
-        rl.problems.energy_storage,
-        lambda: rl.TimeVarying(lambda t, _: rl.problems.bike_stock(4, price=20.0 + t), 3),
-    ],
-)
+def test_a_time_varying_model_of_format_1_opens():
+    loaded = rl.load(DATA / "format_1" / "time_varying.npz")
+    np.testing.assert_allclose(
+        rl.solve(loaded, YEAR).values, rl.solve(season(), YEAR).values, atol=1e-4
+    )
+
+
+def test_runs_of_format_1_carry_on(tmp_path):
+    expected = learn(updates=5).values
+    resumed = learn(updates=2, resume=rl.load(DATA / "format_1" / "fit.npz"))
+    np.testing.assert_allclose(resumed.values, expected, atol=1e-5)
+    path = shutil.copy(DATA / "format_1" / "checkpoint.npz", tmp_path)
+    with pytest.raises(ValueError, match="3 updates in"):
+        learn(updates=2, checkpoint=path)
+    np.testing.assert_allclose(learn(updates=5, checkpoint=path).values, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("build", [rl.problems.energy_storage, season])
 def test_models_made_of_functions_are_saved_as_numbers(build, tmp_path):
     rl.save(tmp_path / "model.npz", build())
     np.testing.assert_allclose(
